@@ -1,0 +1,56 @@
+"""Lets identical requests in one process wait for a single model call."""
+
+import os
+import threading
+import time
+from collections import Counter
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from semcache_core.concurrency.steps import Steps, current_task, wait
+
+
+@dataclass(frozen=True, eq=False)
+class Lease:
+    key: str
+    thread: int
+    task: object
+    ends: float
+    process: int = field(default_factory=os.getpid)
+    released: Future[None] = field(default_factory=Future)
+
+
+class Flights:
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._lock = threading.Lock()
+        self._leases: dict[str, Lease] = {}
+        self._held: Counter[object] = Counter()
+
+    def join(self, key: str) -> Steps[Lease | None]:
+        """Take the lease for a key, or wait for its holder and return None."""
+        now, thread = time.monotonic(), threading.get_ident()
+        mine = Lease(key, thread, (yield from current_task()), now + self._seconds)
+        if (held := self._leases.get(key)) and (held.ends <= now or held.process != mine.process):
+            self.release(held)
+        with self._lock:
+            held = self._leases.setdefault(key, mine)
+            if held is mine:
+                self._held[mine.task or thread] += 1
+                return mine
+            # One who holds a lease, or would block its holder's thread, could wait for itself.
+            deadlock = self._held[mine.task or thread] or (not mine.task and held.thread == thread)
+        if not deadlock:
+            yield from wait(held.released, held.ends - now)
+        return None
+
+    def release(self, lease: Lease) -> None:
+        with self._lock:
+            if self._leases.get(lease.key) is not lease:
+                return
+            del self._leases[lease.key]
+            holder = lease.task or lease.thread
+            self._held[holder] -= 1
+            if not self._held[holder]:
+                del self._held[holder]
+        lease.released.set_result(None)

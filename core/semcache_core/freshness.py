@@ -1,0 +1,77 @@
+"""What an answer depends on, and the tags by which invalidation finds it."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import MappingProxyType
+
+from semcache_core.digests import digest
+from semcache_core.errors import SetupError
+from semcache_core.scoping import Binding, checked
+
+Sources = str | Iterable[str] | Mapping[str, str | int | None]
+Versions = Mapping[str, str | None]
+
+_sources: ContextVar[Versions] = ContextVar("semcache_sources", default=MappingProxyType({}))
+_collectors: ContextVar[tuple[dict[str, str | None], ...]] = ContextVar(
+    "semcache_collectors", default=()
+)
+
+
+def depends_on(*sources: Sources) -> Binding[str | None]:
+    """Make answers produced inside this block depend on the sources.
+
+    A source is an id, or `{id: version}`; a version may be a content hash.
+    """
+    versions = {id_: version for group in sources for id_, version in _versions(group).items()}
+    report(versions)
+    return Binding(_sources, versions)
+
+
+def current_sources(given: Sources) -> Versions:
+    return {**_sources.get(), **_versions(given)}
+
+
+@contextmanager
+def collecting() -> Iterator[Versions]:
+    """Gather the sources that are named while an answer is being made."""
+    found: dict[str, str | None] = {}
+    token = _collectors.set((*_collectors.get(), found))
+    try:
+        yield found
+    finally:
+        _collectors.reset(token)
+
+
+def report(versions: Versions) -> None:
+    for found in _collectors.get():
+        found.update(versions)
+
+
+def outdated(stored: Versions, current: Versions) -> bool:
+    return any(
+        version is not None and stored.get(id_, version) != version
+        for id_, version in current.items()
+    )
+
+
+def tags(names: Mapping[str, object]) -> frozenset[str]:
+    """One tag for each name and value. Values count as text, so that 7 also finds "7"."""
+    return frozenset(
+        digest(name, str(item))
+        for name, value in names.items()
+        for item in (value if isinstance(value, list) else [value])
+        if item is not None
+    )
+
+
+def _versions(sources: Sources) -> Versions:
+    if isinstance(sources, str):
+        sources = [sources]
+    pairs = sources.items() if isinstance(sources, Mapping) else [(id_, None) for id_ in sources]
+    if any(version == "" for _, version in pairs):
+        raise SetupError("A source's version is empty. Use None for a source without one.")
+    return {
+        str(checked({"source": id_})["source"]): None if version is None else str(version)
+        for id_, version in pairs
+    }

@@ -1,0 +1,1 @@
+"""Decides whether two wordings ask the same thing."""

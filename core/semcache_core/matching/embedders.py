@@ -1,0 +1,81 @@
+"""Gives every kind of embedder one shape, a name and a memory."""
+
+import inspect
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from cachetools import LRUCache
+
+from semcache_core.concurrency.lanes import Budget, Lane
+from semcache_core.concurrency.steps import Steps
+from semcache_core.digests import digest
+from semcache_core.errors import SetupError
+from semcache_core.vectors import Vector, unit
+
+# LangChain's, LlamaIndex's and RedisVL's, in that order.
+_METHODS = ("embed_query", "get_query_embedding", "embed")
+_IDENTITY = ("model", "model_name", "model_id", "deployment", "base_url", "dimensions", "dims")
+_REMEMBERED_BYTES = 16 << 20
+
+
+class Embedder:
+    """A function from text to vector, an OpenAI client, or another library's embedder.
+
+    `name` keeps its vectors apart from all others. Give one if the weights can change while
+    the class and model name stay. `model` is for an OpenAI client.
+    """
+
+    far: float | None = None  # known only for the default embedder
+
+    def __init__(
+        self, source: Any, *, name: str | None = None, model: str = "text-embedding-3-small"
+    ) -> None:
+        self._function = _as_function(source, model)
+        self.name = name or _name_of(source, model)
+        self.lane = Lane("embedder", 16)
+        self._lock = threading.Lock()
+        self._known: LRUCache[str, Vector] = LRUCache(_REMEMBERED_BYTES, lambda v: v.nbytes)
+
+    def __call__(self, text: str) -> Vector:
+        if (vector := self._recall(text)) is None:
+            vector = unit(self._function(text))
+            with self._lock:
+                self._known[digest(text)] = vector
+        return vector
+
+    def embed(self, text: str, budget: Budget) -> Steps[Vector]:
+        if (vector := self._recall(text)) is not None:
+            return vector
+        return (yield from budget.spend(self.lane, partial(self, text)))
+
+    def _recall(self, text: str) -> Vector | None:
+        with self._lock:
+            return self._known.get(digest(text))
+
+
+def _as_function(source: Any, model: str) -> Callable[[str], Any]:
+    function = next((getattr(source, name) for name in _METHODS if hasattr(source, name)), source)
+    create = getattr(getattr(source, "embeddings", None), "create", None)
+    if inspect.iscoroutinefunction(inspect.unwrap(create or function)):
+        raise SetupError("Give a synchronous embedder. Async requests run it in a worker thread.")
+    if create:
+        return lambda text: create(model=model, input=text).data[0].embedding
+    if not callable(function):
+        raise SetupError(
+            "embedder must be a function from text to a vector, an OpenAI client, or a "
+            "LangChain, LlamaIndex or RedisVL embedder."
+        )
+    return function  # type: ignore[no-any-return]
+
+
+def _name_of(source: Any, model: str) -> str:
+    if inspect.ismethod(source):
+        return digest(source.__name__, _name_of(source.__self__, model))
+    if inspect.isfunction(source) or isinstance(source, partial):
+        return digest(source)
+    kind = type(source)
+    return digest(
+        kind.__module__, kind.__name__, model, [getattr(source, n, None) for n in _IDENTITY]
+    )

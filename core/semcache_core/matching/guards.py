@@ -1,0 +1,209 @@
+"""Deterministic vetoes: differences between two questions that no model may overrule."""
+
+import re
+import unicodedata
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
+
+from semcache_core.matching import vocabulary as known
+from semcache_core.matching.wording import canonical, trim
+
+_NUMBER = r"(?:(?<![\w)])-)?(?:\d+(?:[.,:/]\d+)*|(?<!\w)\.\d+)"
+_WORD = re.compile(rf"{_NUMBER}|°[cf]\b|[^\W\d_]+|[%$£€¥₹]")
+_IDENTIFIER = re.compile(
+    r"""(?<!\S)--?[A-Za-z][\w-]*    # a flag
+    | \b\w+(?:[_@:\\][\w.-]*\w)+    # snake_case, an address, author:name
+    | (?<!\w)\.[A-Za-z]\w+ | \b\w{2,}(?:\.[A-Za-z]\w*)+ | (?<!\S)[/~$@#][A-Za-z][\w/.-]*
+    | \b(?!\d+[A-Za-z]{1,3}\b)(?=\w*\d)(?=\w*[A-Za-z])\w{5,}\b | \b[A-Za-z]\d+\w*""",
+    re.VERBOSE,
+)
+_SYMBOL = re.compile(r"[+^<>=#|~!]=?|(?<!\*)\*(?!\*)|(?<=[\d )])(?:[/-]|\*\*)(?=[\d (])|[^\0-\x7f]")
+_QUOTED = re.compile(r"`([^`]+)`|\"([^\"]+)\"|(?<!\w)'([^']+)'(?!\w)")
+_NAME = re.compile(r"(?<![.?!:] )(?<!^)\b[A-Z][A-Za-z]*\b")
+_SEARCH_FILTER = re.compile(r"\b[a-z]+:\S+")  # may stand anywhere in a query
+_DIRECTIONS = {"from": "from", "to": "to", "into": "to", "than": "than"}
+
+
+@dataclass(frozen=True)
+class _Question:
+    text: str
+    form: str
+    words: tuple[str, ...]
+    names: frozenset[str]
+
+
+def veto(a: str, b: str) -> str | None:
+    """Name the kind of thing that the two questions differ in, if a guard sees one."""
+    first, second = _read(a), _read(b)
+    for kind, differs in _GUARDS.items():
+        if differs(first, second) or differs(second, first):
+            return kind
+    return None
+
+
+@lru_cache(maxsize=4096)
+def _read(question: str) -> _Question:
+    text, form = trim(question), canonical(question)
+    spelled_out = re.sub(r"n't\b", " not", form.lower())
+    words = _WORD.findall(re.sub(r"(?<=\d),(?=\d{3}\b)", "", spelled_out))
+    names = [] if text.isupper() or text.istitle() else _NAME.findall(text)
+    return _Question(text, form, tuple(words), frozenset(names) - {"I", "Im"})
+
+
+def _numbers(a: _Question, b: _Question) -> bool:
+    def of(q: _Question, skip: tuple[str, ...]) -> list[str]:
+        words = (known.NUMBERS.get(w, w) for w in q.words if w not in skip)
+        return [word for word in words if word[-1].isnumeric()]
+
+    # These two seldom count anything, so they may go unmatched.
+    return all(of(a, skip) != of(b, skip) for skip in [(), ("one", "first")])
+
+
+def _units(a: _Question, b: _Question) -> bool:
+    def of(q: _Question) -> set[str]:
+        counted = (w for n, w in pairwise(q.words) if known.NUMBERS.get(n, n)[-1].isdigit())
+        named = {known.UNITS[w] for w in q.words if w in known.UNITS}
+        return named | {known.COUNTED_UNITS[w] for w in counted if w in known.COUNTED_UNITS}
+
+    return of(a) != of(b)
+
+
+def _dates(a: _Question, b: _Question) -> bool:
+    def of(q: _Question) -> set[str]:
+        return {known.DATES[w] for w in q.words if w in known.DATES} | {
+            f"{first} {second}"
+            for first, second in pairwise(q.words)
+            if (first in ("last", "next") and second in known.PERIODS)
+            or (second == "may" and first in ("in", "of", "for", "since", "until"))
+        }
+
+    return of(a) != of(b)
+
+
+def _symbols(a: _Question, b: _Question) -> bool:
+    def of(q: _Question) -> list[str]:
+        # Accents are spelling; other scripts and emoji are invisible to the default models.
+        text = unicodedata.normalize("NFD", re.sub(r"(?<=[^\W\d])!+(?!=)| - (?=\D)", " ", q.form))
+        found = _SYMBOL.findall(text)
+        return [
+            s for s in found if unicodedata.category(s[0]) not in ("Mn", "Sc", "Pd") or s == "-"
+        ]
+
+    return [s for s in of(a) if s != "°"] != [s for s in of(b) if s != "°"]
+
+
+def _identifiers(a: _Question, b: _Question) -> bool:
+    quoted = ["".join(groups) for groups in _QUOTED.findall(a.form)]
+    return any(
+        not re.search(rf"(?<!\w){re.escape(token)}(?!\w)", b.form)
+        for token in _IDENTIFIER.findall(a.form)
+    ) or any(phrase.lower() not in b.form.lower() for phrase in quoted)
+
+
+def _letter_case(a: _Question, b: _Question) -> bool:
+    cased = {word for word in re.findall(r"\w+", a.form) if word != word.lower()}
+    theirs = set(re.findall(r"\w+", b.text))
+    return any(word.lower() in map(str.lower, theirs) for word in cased - theirs)
+
+
+def _negation(a: _Question, b: _Question) -> bool:
+    ours, theirs = (sum(w in known.NEGATIONS for w in q.words) for q in (a, b))
+    implied = any(w.startswith(tuple(known.IMPLIED_NEGATION)) for w in set(b.words) - set(a.words))
+    return ours > theirs and not implied
+
+
+def _opposites(a: _Question, b: _Question) -> bool:
+    ours, theirs = set(a.words) - set(b.words), set(b.words) - set(a.words)
+    return any(ours & one and theirs & other for one, other in known.OPPOSITES) or any(
+        prefix + word in theirs
+        for word in ours
+        for prefix in known.REVERSING_PREFIXES
+        if len(word) > 2
+    )
+
+
+def _entities(a: _Question, b: _Question) -> bool:
+    missing = _names_missing(a, b)
+    # An acronym alone is often a common noun ("ATM"), so it counts only against another name.
+    return any(not name.isupper() for name in missing) or bool(missing and _names_missing(b, a))
+
+
+def _names_missing(a: _Question, b: _Question) -> set[str]:
+    def initials(q: _Question) -> str:
+        return "".join(word[0] for word in q.words if word not in ("of", "the", "and"))
+
+    def present(name: str) -> bool:
+        word = name.lower()
+        return (
+            word in known.FUNCTION_WORDS
+            or word in known.UNITS
+            or word in known.DATES
+            or any(_may_be_one_name(word, other) for other in unmatched)
+            or word in b.words
+            or any(word == one + two for one, two in pairwise(b.words))
+            or (name.isupper() and len(word) > 1 and word in initials(b))
+            or any(word[0] in n.lower() and n.lower() in initials(a) for n in acronyms)
+        )
+
+    unmatched = {
+        word for word in set(b.words) - set(a.words) if word.isalpha()
+    } - known.FUNCTION_WORDS
+    acronyms = [n for n in b.names - a.names if n.isupper() and len(n) > 1]
+    return {name for name in a.names if not present(name)}
+
+
+def _may_be_one_name(a: str, b: str) -> bool:
+    """A plural, an adjective ("Rome", "Roman") or a short form ("JavaScript", "JS")."""
+    for one, other in [(a, b), (b, a)]:
+        stem = re.sub(r"(?:i?an|ese|ish|k)$", "", one)
+        if (
+            one == f"{other}s"
+            or (2 < len(stem) < len(one) and re.fullmatch(rf"{stem}.{{0,3}}", other))
+            or (1 < len(one) < 4 < len(other) and re.match(".*".join(one), other))
+        ):
+            return True
+    return False
+
+
+def _roles(a: _Question, b: _Question) -> bool:
+    ours, theirs = (
+        [known.UNITS.get(w, w) for w in _WORD.findall(text) if w not in known.ARTICLES]
+        for text in (_SEARCH_FILTER.sub("", q.form.lower()) for q in (a, b))
+    )
+    return _reversed_direction(ours, theirs) or _swapped(ours, theirs)
+
+
+def _reversed_direction(a: list[str], b: list[str]) -> bool:
+    ours, theirs = (
+        {(_DIRECTIONS[p], w) for p, w in pairwise(words) if p in _DIRECTIONS} for words in (a, b)
+    )
+    return any(("to", w) in theirs - ours for way, w in ours - theirs if way == "from")
+
+
+def _swapped(a: list[str], b: list[str]) -> bool:
+    """Whether a reads "X link Y" where b reads "Y link X", and all else is equal."""
+    if a == b or sorted(a) != sorted(b):
+        return False
+    differing = [i for i, (ours, theirs) in enumerate(zip(a, b, strict=True)) if ours != theirs]
+    a, b = (words[differing[0] : differing[-1] + 1] for words in (a, b))
+    return any(
+        a[end:] + a[start:end] + a[:start] == b and not known.SYMMETRIC_LINKS & {*a[start:end]}
+        for start in range(1, len(a))
+        for end in range(start + 1, len(a))
+    )
+
+
+_GUARDS: dict[str, Callable[[_Question, _Question], bool]] = {
+    "numbers": _numbers,
+    "units": _units,
+    "dates": _dates,
+    "symbols": _symbols,
+    "identifiers": _identifiers,
+    "letter case": _letter_case,
+    "negation": _negation,
+    "opposite words": _opposites,
+    "names": _entities,
+    "who does what to whom": _roles,
+}

@@ -1,0 +1,53 @@
+"""Picks, from the nearest entries, one that asks the same thing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from semcache_core.concurrency.lanes import Budget
+from semcache_core.concurrency.steps import Steps
+from semcache_core.digests import digest
+from semcache_core.matching.embedders import Embedder
+from semcache_core.matching.guards import veto
+from semcache_core.matching.verifiers import Verifier
+from semcache_core.results import Candidate
+
+CANDIDATES = 5
+_VERIFICATIONS = 3
+NEAR, VERIFIED = "within the near distance", "verified as the same question"
+MATCHES = (NEAR, VERIFIED)
+
+
+@dataclass(frozen=True)
+class Matcher:
+    embedder: Embedder
+    verifier: Verifier
+    near: float
+    far: float
+
+    @property
+    def name(self) -> str:
+        return digest(self.embedder.name, self.verifier.name, self.near, self.far)
+
+    def judge(
+        self, question: str, nearest: Sequence[tuple[str, float]], budget: Budget
+    ) -> Steps[list[Candidate]]:
+        """Give a verdict on each (question, distance) in turn. A match, if any, is the last."""
+        judged: list[Candidate] = []
+        verifications = 0
+        if self.verifier.timeout:
+            budget = Budget(self.verifier.timeout)
+        for stored, distance in nearest:
+            if distance > self.far:
+                return [*judged, Candidate(stored, distance, "no stored question is near enough")]
+            if difference := veto(stored, question):
+                verdict = f"the questions differ in {difference}"
+            elif distance < self.near:
+                verdict = NEAR
+            else:
+                verifications += 1
+                same = yield from self.verifier.accepts(stored, question, budget)
+                verdict = VERIFIED if same else "the verifier found the questions different"
+            judged.append(Candidate(stored, distance, verdict))
+            if verdict in MATCHES or verifications == _VERIFICATIONS:
+                break
+        return judged

@@ -1,0 +1,59 @@
+"""Removes from a question only what cannot change its answer."""
+
+import re
+import unicodedata
+
+_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+_ID = r"(?:(?:request|req|trace|correlation)[ _-]?id\b[ :=#]*[\w-]*\d[\w-]*|req[_-]\w*\d\w*)"
+_OPENER = r"(?:how|what|when|where|why|which|who|can|could|would|do|does|is|are|i|my|please)\b"
+_GREETING = r"(?:hi|hello|hey|good (?:morning|afternoon|evening))(?: there| team)?"
+_THANKS = r"(?:(?:many )?thanks|thank you|thx|cheers)(?: a lot| (?:so|very) much| in advance)?"
+# After these words, "please" is what the question is about.
+_MENTIONS = "".join(
+    rf"(?<!\b{word})"
+    for word in ["say", "for", "word", "spell", "of", "to", "is", "use", "define", "and", "or"]
+)
+_NOISE = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        rf" ?[\[(]{_ID}[\])]|^{_ID}[ :,;.-]+(?={_OPENER})|(?<=[?.!]) {_ID}$",
+        rf"^ ?(?:{_GREETING}|excuse me)(?:[,.!]+ | (?={_OPENER}))",
+        r"^ ?(?:please|pls|kindly),? (?!please)",
+        r"^(?:can|could|would) you (?:please |kindly )?tell me,? (?=how |wh[a-z]+ )",
+        rf"(?:,|(?<=[?.!])) ?(?:{_THANKS}|please)[.!?]*$",
+        rf",?{_MENTIONS} (?:please|pls)(?=[.!?]*$)",
+    )
+]
+# Not the "!" of "5!", nor a mark that stands alone as the subject.
+_END_MARKS = re.compile(r"(?:(?<=[^\W\d])[.?!]+|(?<=[\w\"')%+#!])[.?]+|(?<=\w) \?)$")
+_PIECES = re.compile(r"`[^`]*`|\"[^\"]*\"|(?<!\w)'[^']*'(?!\w)|\S+")
+_CODE = re.compile(r"^[`\"'$-]|\w[_/=@\\]\w|\w\.\w\w|\w\(|^[a-z]{2,}[A-Z][a-z]|\d[a-z]+\d?[A-Z]")
+_CASED_UNIT = re.compile(r"[\d.]*(?:[kmgt](?:b|b/s|bps|w|wh|v|hz|pa|j)|mm|ms|nm)", re.IGNORECASE)
+_TWO_MEANINGS = frozenset(
+    """us it who aids sad led ram sat act cat pet gap ice add polish turkey china march may
+    august apple amazon shell windows word excel mercury nice reading mobile jersey chad bill
+    mark""".split()
+)
+
+
+def trim(question: str) -> str:
+    """The question without extra spacing, politeness and request ids."""
+    text = " ".join(unicodedata.normalize("NFC", question).translate(_QUOTES).split())
+    for noise in _NOISE:
+        text = noise.sub("", text) or text
+    return text.strip()
+
+
+def canonical(question: str) -> str:
+    """The form on which the exact tier matches: trimmed, without end marks or idle capitals."""
+    text = _END_MARKS.sub("", trim(question))
+    if text.isupper() and len(text.split()) > 2:
+        return text.lower()
+    return _PIECES.sub(lambda m: m[0] if _case_matters(m[0], m.start()) else m[0].lower(), text)
+
+
+def _case_matters(piece: str, position: int) -> bool:
+    word = piece.strip(",.;:?!()").removesuffix("'s")
+    if word.lower() in _TWO_MEANINGS:
+        return position > 0 or word.isupper()
+    return bool(_CODE.search(word) or _CASED_UNIT.fullmatch(word))

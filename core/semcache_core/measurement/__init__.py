@@ -1,0 +1,1 @@
+"""What the cache did, and what it saved."""

@@ -1,0 +1,1 @@
+"""The default models, which run locally without PyTorch."""

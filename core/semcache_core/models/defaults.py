@@ -1,0 +1,71 @@
+"""Loads each default model once per process, or warns once that it cannot be had."""
+
+import threading
+import warnings
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+from semcache_core.concurrency.lanes import Lane
+from semcache_core.errors import SetupError
+from semcache_core.matching.embedders import Embedder
+from semcache_core.matching.verifiers import Verifier
+from semcache_core.models.files import DEBERTA, MINILM
+
+T = TypeVar("T")
+FAR = 0.45
+_loading = threading.Lock()
+
+
+def default_embedder(folder: Path | None) -> Embedder | None:
+    with _loading:
+        return _embedder(folder)
+
+
+def default_verifier(folder: Path | None) -> Verifier | None:
+    with _loading:
+        return _verifier(folder)
+
+
+@cache
+def _embedder(folder: Path | None) -> Embedder | None:
+    def load() -> Embedder:
+        from semcache_core.models.minilm import MiniLM
+
+        model = MiniLM(MINILM.locate(folder))
+        embedder = Embedder(model, name=model.name)
+        embedder.far, embedder.lane = FAR, Lane("embedder", 1, local_model=True)
+        embedder("The first run is the slow one.")
+        return embedder
+
+    return _attempt(load, MINILM.repo)
+
+
+@cache
+def _verifier(folder: Path | None) -> Verifier | None:
+    if (embedder := _embedder(folder)) is None:
+        return None
+
+    def load() -> Verifier:
+        from semcache_core.models.sameness import Sameness
+
+        model = Sameness(DEBERTA.locate(folder), embedder)
+        return Verifier(model.name, model, Lane("verifier", 1, local_model=True))
+
+    return _attempt(load, DEBERTA.repo)
+
+
+def _attempt(load: Callable[[], T], name: str) -> T | None:
+    try:
+        return load()
+    except SetupError:
+        raise
+    except Exception as error:
+        warnings.warn(
+            f"SemCache could not load {name} ({type(error).__name__}), so it serves exact hits "
+            "only. Allow huggingface.co, or name a folder with models= or $SEMCACHE_MODELS.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return None

@@ -1,0 +1,34 @@
+"""The cache's own settings, checked when it is made."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, InstanceOf, StringConstraints, TypeAdapter
+from pydantic.dataclasses import dataclass
+
+from semcache_core.policy.options import STRICT, Policy, Seconds, Text
+from semcache_core.results import Event
+
+Price = Annotated[float, Field(ge=0)]
+checked_ttl: Callable[[object], float | None] = TypeAdapter(Seconds | None).validate_python
+
+
+def _one_or_many(value: Any) -> Any:
+    return [value] if isinstance(value, str) else list(value or ())
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class Options:
+    policy: InstanceOf[Policy]
+    require: Annotated[Sequence[Text], BeforeValidator(_one_or_many)]
+    ttl: Seconds
+    timeout: Seconds
+    flight_timeout: Seconds
+    max_entries: Annotated[int, Field(gt=0, strict=True)] | None
+    namespace: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.-]+$")] | None
+    models: Path | None
+    prices: Mapping[str, tuple[Price, Price]]
+    on_event: Callable[[Event], object] | None
+    text_in_events: bool
+    clock: Callable[[], float]

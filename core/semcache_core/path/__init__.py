@@ -1,0 +1,1 @@
+"""One request from end to end. Start at request_path.py."""

@@ -1,0 +1,37 @@
+"""What is kept in a store. A change here needs a new store format."""
+
+from pydantic import BaseModel, JsonValue
+
+from semcache_core.freshness import tags
+from semcache_core.scoping import Value
+
+
+class Entry(BaseModel, frozen=True):
+    id: str
+    key: str
+    space: str  # the digest of scope and intent, checked again on every read
+    question: str
+    answer: JsonValue
+    names: dict[str, Value | list[Value]]
+    model: str | None
+    intent: str | None
+    topic: str | None
+    reusable_because: str
+    sources: dict[str, str | None]
+    input_tokens: int
+    output_tokens: int
+    generation_seconds: float
+    created_at: float
+    expires_at: float
+
+    def tags(self) -> frozenset[str]:
+        own = {"entry_id": self.id, "intent": self.intent, "topic": self.topic}
+        return tags(self.names) | tags({**own, "source": list(self.sources)})
+
+
+class Wording(BaseModel, frozen=True):
+    """Points a verified wording at its entry. It has no vector, so it leads to no other match."""
+
+    entry_key: str
+    entry_id: str
+    distance: float

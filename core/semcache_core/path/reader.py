@@ -1,0 +1,161 @@
+"""The two tiers of a lookup: exact, then semantic."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from semcache_core.concurrency.lanes import Fault, Lane
+from semcache_core.concurrency.steps import Steps
+from semcache_core.freshness import outdated, tags
+from semcache_core.matching.matcher import CANDIDATES, MATCHES
+from semcache_core.matching.wording import trim
+from semcache_core.path.address import Space, public_spaces
+from semcache_core.path.entries import Entry, Wording
+from semcache_core.path.switch import off_flags
+from semcache_core.path.turn import Turn
+from semcache_core.results import Outcome, Result
+from semcache_core.stores.contract import Record, Snapshot, Store
+
+T = TypeVar("T")
+
+DISABLED = "the cache is disabled"
+_NOTHING = "nothing is stored for this question in this scope"
+_CORRUPT = "the stored entry is corrupt"
+
+
+class _Found(NamedTuple):
+    entry: Entry
+    answer: object  # restored to the caller's type
+
+
+class Reader:
+    """Reads for one request."""
+
+    def __init__(self, turn: Turn, store: Store, lane: Lane, clock: Callable[[], float]) -> None:
+        self._turn, self._store, self._lane, self._clock = turn, store, lane, clock
+        self._public: list[Space] = []
+        self._passed_over: str | None = None  # why an entry that was found is no use
+
+    def exact(self) -> Steps[Result]:
+        turn = self._turn
+        own = list(dict.fromkeys([turn.verbatim_key, turn.key]))
+        snapshot = yield from self._read([*own, *filter(None, [turn.wording_key])])
+        if snapshot.flags & off_flags(turn.intent_name):
+            return Result("bypass", DISABLED, intent=turn.intent_name)
+        turn.ticket = snapshot.ticket
+        self._public = public_spaces(snapshot.flags, turn.names) if turn.reads_public else []
+        found = max(self._held(own, snapshot), key=lambda f: f.entry.created_at, default=None)
+        if self._public and not found:
+            keys = [space.canonical_key(turn.form) for space in self._public]
+            found = next(self._held(keys, (yield from self._read(keys))), None)
+        if found:
+            return self._hit("exact", "the same question", found, 0.0)
+        wording = snapshot.bodies.get(turn.wording_key or "")
+        return (yield from self._remembered(wording)) or self._miss(_NOTHING)
+
+    def semantic(self, *, remember: bool) -> Steps[Result]:
+        turn, matcher = self._turn, self._turn.matcher
+        if matcher is None:
+            why = "the models are not loaded" if turn.intent else turn.reusable_because
+            return self._miss(f"no exact match, and no other is tried: {why}")
+        vector = turn.vector = yield from matcher.embedder.embed(
+            trim(turn.request.question), turn.budget
+        )
+        spaces = [turn.space, *self._public]
+        partitions = [space.partition(matcher.embedder.name, len(vector)) for space in spaces]
+        neighbours = yield from self._ask(
+            partial(self._store.nearest, partitions, vector, CANDIDATES)
+        )
+        usable = [(found, n.distance) for n in neighbours if (found := self._open(n.body))]
+        nearest = [(found.entry.question, distance) for found, distance in usable]
+        judged = yield from matcher.judge(turn.request.question, nearest, turn.budget)
+        if not judged:
+            return self._miss(_NOTHING)
+        if (best := judged[-1]).verdict not in MATCHES:
+            miss = self._miss(judged[0].verdict)
+            return replace(miss, distance=judged[0].distance, candidates=tuple(judged))
+        entry = usable[len(judged) - 1][0].entry
+        # Verifying takes long enough for an invalidation or the kill switch to come between.
+        if not (hit := (yield from self._fetch(entry.key, entry.id, best.verdict, best.distance))):
+            return self._miss("the match was removed during the lookup")
+        if remember:
+            yield from self._remember(entry, best.distance)
+        return replace(hit, candidates=tuple(judged))
+
+    def _held(self, keys: Sequence[str], snapshot: Snapshot) -> Iterator[_Found]:
+        for key in keys:
+            if (found := self._open(snapshot.bodies.get(key))) and found.entry.key == key:
+                yield found
+
+    def _remembered(self, body: bytes | None) -> Steps[Result | None]:
+        if body is None:
+            return None
+        try:
+            wording = Wording.model_validate_json(body)
+        except ValueError:
+            return None
+        reason = "a wording verified before"
+        return (
+            yield from self._fetch(wording.entry_key, wording.entry_id, reason, wording.distance)
+        )
+
+    def _fetch(self, key: str, id_: str, reason: str, distance: float) -> Steps[Result | None]:
+        snapshot = yield from self._read([key])
+        found = self._open(snapshot.bodies.get(key))
+        if not found or found.entry.id != id_ or snapshot.flags & off_flags(self._turn.intent_name):
+            return None
+        return self._hit("semantic", reason, found, distance)
+
+    def _remember(self, entry: Entry, distance: float) -> Steps[None]:
+        turn = self._turn
+        assert turn.wording_key and turn.ticket
+        body = Wording(entry_key=entry.key, entry_id=entry.id, distance=distance).model_dump_json()
+        labels = entry.tags() | tags(turn.names)
+        record = Record(turn.wording_key, "wording", body.encode(), labels, entry.expires_at)
+        with suppress(Fault):  # the hit stands without it
+            yield from self._ask(partial(self._store.write, record, turn.ticket))
+
+    def _open(self, body: bytes | None) -> _Found | None:
+        """The entry, if this request may be served from it."""
+        if body is None:
+            return None
+        try:
+            entry = Entry.model_validate_json(body)
+            answer = self._turn.restore(entry.answer)
+        except Exception:
+            self._passed_over = _CORRUPT
+            return None
+        if entry.space not in [space.id for space in (self._turn.space, *self._public)]:
+            self._passed_over = "the store returned an entry of another scope"
+        elif entry.expires_at <= self._clock():
+            self._passed_over = "the stored answer has expired"
+        elif outdated(entry.sources, self._turn.sources):
+            self._passed_over = "a source has another version"
+        else:
+            return _Found(entry, answer)
+        return None
+
+    def _hit(self, outcome: Outcome, reason: str, found: _Found, distance: float) -> Result:
+        entry, answer = found
+        self._turn.served = entry
+        if entry.space != self._turn.space.id:
+            reason += ", published"
+        age = max(0.0, self._clock() - entry.created_at)
+        return Result(
+            outcome, reason, answer, distance, entry.question, age, entry.id, self._turn.intent_name
+        )
+
+    def _miss(self, reason: str) -> Result:
+        return Result("miss", self._passed_over or reason, intent=self._turn.intent_name)
+
+    def _read(self, keys: Sequence[str]) -> Steps[Snapshot]:
+        return self._ask(partial(self._store.read, keys))
+
+    def _ask(self, job: Callable[[], T]) -> Steps[T]:
+        try:
+            return (yield from self._turn.budget.spend(self._lane, job))
+        except Fault:
+            self._turn.ticket = None  # a failing store is not waited for again, to write
+            raise

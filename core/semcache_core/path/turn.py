@@ -1,0 +1,77 @@
+"""What is known of one request as it goes down the path."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from semcache_core.concurrency.flights import Lease
+from semcache_core.concurrency.lanes import Budget
+from semcache_core.freshness import Versions
+from semcache_core.matching.matcher import Matcher
+from semcache_core.matching.wording import canonical
+from semcache_core.path.address import Space
+from semcache_core.path.entries import Entry
+from semcache_core.policy.options import Intent
+from semcache_core.request import Request
+from semcache_core.results import Result
+from semcache_core.scoping import Names
+from semcache_core.vectors import Vector
+
+
+@dataclass
+class Turn:
+    """A request that the policy has admitted."""
+
+    request: Request
+    names: Names
+    sources: Versions
+    scope: str
+    space: Space
+    reusable_because: str
+    intent: Intent | None  # None: verbatim matches only
+    matcher: Matcher | None
+    budget: Budget
+    # Turns a stored answer into the caller's type. If it raises, the entry is corrupt.
+    restore: Callable[[Any], Any] = lambda answer: answer
+    ticket: str | None = None  # from before the answer was made; without one, nothing is stored
+    vector: Vector | None = None
+    lease: Lease | None = None
+    served: Entry | None = None
+
+    @property
+    def intent_name(self) -> str | None:
+        return self.intent.name if self.intent else None
+
+    @property
+    def reads_public(self) -> bool:
+        general = self.intent is not None and not self.intent.requires_user
+        return general and not (self.request.history or self.request.output_schema)
+
+    @cached_property
+    def form(self) -> str:
+        return canonical(self.request.question)
+
+    @cached_property
+    def verbatim_key(self) -> str:
+        return self.space.verbatim_key(self.request.question)
+
+    @cached_property
+    def key(self) -> str:
+        return self.space.canonical_key(self.form) if self.intent else self.verbatim_key
+
+    @cached_property
+    def wording_key(self) -> str | None:
+        return self.space.wording_key(self.form, self.matcher.name) if self.matcher else None
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """A finished lookup. After a miss, it is what the answer is stored against."""
+
+    question: str
+    result: Result
+    turn: Turn | None
+    seconds: float
+    ended: float = field(default_factory=time.monotonic)

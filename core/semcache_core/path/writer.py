@@ -1,0 +1,89 @@
+"""Turns an answer into a record and writes it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from uuid import uuid4
+
+from semcache_core.concurrency.lanes import Budget, Lane
+from semcache_core.concurrency.steps import Steps
+from semcache_core.errors import Bypass
+from semcache_core.matching.wording import trim
+from semcache_core.path.entries import Entry
+from semcache_core.path.switch import off_flags
+from semcache_core.path.turn import Turn
+from semcache_core.policy import gate
+from semcache_core.policy.options import Policy
+from semcache_core.request import Reply
+from semcache_core.stores.contract import Record, Store
+
+
+class Writer:
+    def __init__(
+        self, store: Store, lane: Lane, policy: Policy, ttl: float, clock: Callable[[], float]
+    ) -> None:
+        self._store, self._lane, self._policy, self._ttl, self._clock = (
+            store,
+            lane,
+            policy,
+            ttl,
+            clock,
+        )
+
+    def prepare(self, turn: Turn) -> Steps[None]:
+        """Get what a lookup would have left behind, for an answer that comes without one."""
+        if turn.ticket is None:
+            snapshot = yield from turn.budget.spend(self._lane, partial(self._store.read, []))
+            turn.ticket = snapshot.ticket
+        if turn.matcher:
+            turn.vector = yield from turn.matcher.embedder.embed(
+                trim(turn.request.question), turn.budget
+            )
+
+    def write(
+        self, turn: Turn, reply: Reply, *, ttl: float | None, seconds: float, budget: Budget
+    ) -> Steps[Entry]:
+        question = turn.request.question
+        if turn.ticket is None:
+            raise Bypass("the store was not available")
+        if reason := gate.objection(question, reply, self._policy):
+            raise Bypass(reason)
+        verbatim = not turn.space.public and gate.fits_only_its_wording(question, reply)
+        now = self._clock()
+        entry = Entry(
+            id=uuid4().hex,
+            key=turn.verbatim_key if verbatim else turn.key,
+            space=turn.space.id,
+            question=question,
+            answer=reply.answer,
+            names=dict(turn.names),
+            model=turn.request.model,
+            intent=turn.intent_name,
+            topic=turn.intent.topic if turn.intent else None,
+            reusable_because=turn.reusable_because,
+            sources=dict(turn.sources),
+            input_tokens=reply.input_tokens,
+            output_tokens=reply.output_tokens,
+            generation_seconds=seconds,
+            created_at=now,
+            expires_at=now + (ttl or self._lifetime(turn, reply)),
+        )
+        record = Record(
+            entry.key, "entry", entry.model_dump_json().encode(), entry.tags(), entry.expires_at
+        )
+        if turn.matcher and turn.vector is not None and not (verbatim or reply.no_result):
+            partition = turn.space.partition(turn.matcher.embedder.name, len(turn.vector))
+            record = replace(record, partition=partition, vector=turn.vector)
+        # Publishing is the application's own act, so it works while the cache is disabled.
+        unless = () if turn.space.public else off_flags(turn.intent_name)
+        if not (
+            yield from budget.spend(
+                self._lane, partial(self._store.write, record, turn.ticket, unless)
+            )
+        ):
+            raise Bypass("the cache is disabled, or was invalidated while the answer was made")
+        return entry
+
+    def _lifetime(self, turn: Turn, reply: Reply) -> float:
+        usual = (turn.intent and turn.intent.ttl) or self._ttl
+        return min(usual, self._policy.no_result_ttl) if reply.no_result else usual

@@ -1,0 +1,1 @@
+"""Decides what may be reused, and what may be stored."""

@@ -1,0 +1,130 @@
+"""Rules on each request: bypass, exact matches only, or matches by meaning too."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from semcache_core.concurrency.lanes import Budget
+from semcache_core.concurrency.steps import Steps
+from semcache_core.matching.embedders import Embedder
+from semcache_core.matching.wording import canonical, trim
+from semcache_core.policy import calls, classifier, shapes
+from semcache_core.policy.options import DEFAULT_INTENT, Intent, Policy
+from semcache_core.request import Request
+from semcache_core.scoping import Names
+from semcache_core.vectors import Vector, distance
+
+MAX_QUESTION_CHARACTERS = 500
+# Probabilities, chosen from the cross-validation that training/fit_policy.py prints.
+DOUBT, LIKELY, SURE = 0.1, 0.5, 0.85
+UNSAFE = {
+    "personal": "the answer may be personal",
+    "live": "the answer may change with time",
+    "action": "the request may have a side effect",
+    "creative": "the request may call for variety",
+    "restricted": "the answer may depend on permissions",
+}
+_VERBATIM = {"transform": "the text is to be transformed", "code": "the prompt holds code"}
+_OTHER = {
+    "followup": "the question is not self-contained",
+    "chat": "the text is not an informational question",
+    "foreign": "the question is not in English",
+}
+
+
+@dataclass(frozen=True)
+class Ruling:
+    reuse: Literal["never", "verbatim", "by meaning"]
+    reason: str
+    intent: Intent | None = None
+
+
+class Screen:
+    """Always reads questions with the default embedder, which its weights were fitted to."""
+
+    def __init__(self, policy: Policy, embedder: Embedder | None) -> None:
+        self._policy = policy
+        self._embedder = embedder
+        self._built_in = next((intent for intent in policy.intents if intent.built_in), None)
+        self._examples = [
+            (intent, canonical(text), embedder(trim(text)) if embedder else None)
+            for intent in policy.intents
+            for text in intent.examples
+        ]
+
+    def rule(self, request: Request, names: Names, budget: Budget) -> Steps[Ruling]:
+        if reason := calls.objection(request, self._policy):
+            return Ruling("never", reason)
+        if request.continuation and any(
+            turn.get("role") == "tool" for turn in request.history[-1:]
+        ):
+            return Ruling("verbatim", "the request is a step of an agent")
+        if reason := self._more_than_a_question(request):
+            # The classifier knows questions, so on other text only a sure verdict counts.
+            kinds, _ = yield from self._read(shapes.asked_part(request.question), budget)
+            return _unsafe(kinds, SURE) or Ruling("verbatim", reason)
+        kinds, embedding = yield from self._read(request.question, budget)
+        intent = self._claimed(request.question, embedding)
+        if intent and intent.requires_user:
+            if "user" not in names:
+                return Ruling("never", "the intent requires scope(user=...)", intent)
+            kinds.pop("personal", None)
+        return _unsafe(kinds, LIKELY if intent else DOUBT) or self._allowed(kinds, intent)
+
+    def _more_than_a_question(self, request: Request) -> str | None:
+        question = request.question
+        if len(question) > MAX_QUESTION_CHARACTERS:
+            return f"the text is over {MAX_QUESTION_CHARACTERS} characters"
+        if request.attachments:
+            return "the question comes with more than text"
+        if request.continuation or not question.strip():
+            return "the prompt does not end with a question"
+        if shapes.told_to_transform(request):
+            return "the model is told to transform the text"
+        return shapes.wording_matters(question) if self._policy.screened else None
+
+    def _read(self, text: str, budget: Budget) -> Steps[tuple[dict[str, float], Vector | None]]:
+        embedding = None
+        if self._embedder and (self._policy.screened or self._examples):
+            embedding = yield from self._embedder.embed(trim(text), budget)
+        kinds = classifier.kinds(trim(text), embedding) if self._policy.screened else {"info": 1.0}
+        return kinds, embedding
+
+    def _claimed(self, question: str, embedding: Vector | None) -> Intent | None:
+        """The application's own intent: the first whose predicate holds, else the nearest."""
+        for intent in self._policy.intents:
+            if intent.predicate and intent.predicate(question):
+                return intent
+        form, nearest, least = canonical(question), None, 3.0
+        for intent, example, vector in self._examples:
+            if form == example:
+                return intent
+            if embedding is not None and vector is not None:
+                apart = distance(embedding, vector)
+                if apart <= intent.within and apart < least:
+                    nearest, least = intent, apart
+        return nearest
+
+    def _allowed(self, kinds: dict[str, float], intent: Intent | None) -> Ruling:
+        reasons = _VERBATIM if intent else _VERBATIM | _OTHER
+        if _total(kinds, reasons) > LIKELY:
+            return Ruling("verbatim", _likeliest(kinds, reasons))
+        intent = intent or self._built_in
+        if intent is None and not self._policy.screened:
+            intent = Intent(DEFAULT_INTENT)
+        if intent is None:
+            return Ruling("verbatim", "the question is of no allowed intent")
+        return Ruling(
+            "by meaning", f"the question is of the allowed intent {intent.name!r}", intent
+        )
+
+
+def _unsafe(kinds: dict[str, float], limit: float) -> Ruling | None:
+    return Ruling("never", _likeliest(kinds, UNSAFE)) if _total(kinds, UNSAFE) > limit else None
+
+
+def _total(kinds: dict[str, float], reasons: dict[str, str]) -> float:
+    return sum(kinds.get(kind, 0) for kind in reasons)
+
+
+def _likeliest(kinds: dict[str, float], reasons: dict[str, str]) -> str:
+    return reasons[max(reasons, key=lambda kind: kinds.get(kind, 0))]

@@ -1,0 +1,71 @@
+"""Who is asking: the names that partition the cache."""
+
+from collections.abc import Mapping
+from contextvars import ContextVar, Token
+from enum import Enum
+from types import MappingProxyType
+from typing import Generic, TypeVar
+from uuid import UUID
+
+from semcache_core.errors import SetupError
+
+T = TypeVar("T")
+Value = str | int | float | bool
+Names = Mapping[str, Value | list[Value]]
+
+LABEL = "asked_by"  # the one name that marks entries without partitioning them
+_names: ContextVar[Names] = ContextVar("semcache_names", default=MappingProxyType({}))
+
+
+class Binding(Generic[T]):
+    """Adds to a context variable inside a `with` block.
+
+    Not `contextmanager`: used as a decorator on an async function, that would end the scope
+    before the function ran.
+    """
+
+    def __init__(self, variable: ContextVar[Mapping[str, T]], values: Mapping[str, T]) -> None:
+        self._variable = variable
+        self._values = values
+        self._tokens: list[Token[Mapping[str, T]]] = []
+
+    def __enter__(self) -> None:
+        self._tokens.append(self._variable.set({**self._variable.get(), **self._values}))
+
+    def __exit__(self, *error: object) -> None:
+        self._variable.reset(self._tokens.pop())
+
+
+def scope(**names: object) -> Binding[Value | list[Value]]:
+    """Keep entries made inside this block apart from those with any other names.
+
+    Blocks nest, and follow a request into the tasks that it starts.
+    """
+    return Binding(_names, checked(names))
+
+
+def current_names() -> Names:
+    return _names.get()
+
+
+def checked(names: Mapping[str, object]) -> Names:
+    return {name: _checked(name, value) for name, value in names.items()}
+
+
+def _checked(name: str, value: object) -> Value | list[Value]:
+    if isinstance(value, list | tuple | set | frozenset) and value:
+        return sorted((_single(name, item) for item in value), key=repr)
+    return _single(name, value)
+
+
+def _single(name: str, value: object) -> Value:
+    if isinstance(value, Enum):
+        value = value.value
+    if isinstance(value, UUID):
+        return str(value)
+    if isinstance(value, int | float) or (isinstance(value, str) and value.strip()):
+        return value
+    raise SetupError(
+        f"{name} must be a non-empty string, a number, a UUID or a list of those, not {value!r}. "
+        "Leave the name out where there is no value."
+    )

@@ -1,0 +1,34 @@
+"""Opens the store that a URL or path names."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from semcache_core.errors import SetupError
+from semcache_core.stores.contract import Store
+from semcache_core.stores.embedded import EmbeddedStore
+
+
+def open_store(
+    location: str | os.PathLike[str] | None,
+    *,
+    namespace: str | None,
+    max_entries: int | None,
+    clock: Callable[[], float],
+) -> Store:
+    if location is None:
+        location = os.environ.get("SEMCACHE_URL") or ":memory:"
+    location = os.fspath(location)
+    if location.startswith(("redis://", "rediss://", "unix://")):
+        if max_entries is not None:
+            raise SetupError("max_entries bounds the embedded store. On Redis, set its maxmemory.")
+        from semcache_core.stores.redis import RedisStore  # importing RedisVL takes a second
+
+        return RedisStore(location, namespace or "semcache", clock)
+    if "://" in location or re.fullmatch(r"[\w.-]+:\d+|\s*", location):
+        raise SetupError('Name the store as "redis://host:6379", or as a file: "answers.db".')
+    if namespace is not None:
+        raise SetupError("namespace divides a Redis server. Embedded, use another file.")
+    path = None if location == ":memory:" else Path(location).expanduser().absolute()
+    return EmbeddedStore(path, max_entries or 100_000, clock)

@@ -1,0 +1,68 @@
+"""What the core asks of a store. A store keeps records and decides nothing about them."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from semcache_core.errors import SetupError
+from semcache_core.vectors import Vector
+
+FORMAT = 1
+# A write is refused if more removals than this came while its answer was being made.
+REMOVALS_REMEMBERED = 1000
+
+
+@dataclass(frozen=True)
+class Record:
+    key: str
+    kind: Literal["entry", "wording"]
+    body: bytes
+    tags: frozenset[str]
+    expires_at: float
+    partition: str | None = None
+    vector: Vector | None = None
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    ticket: str  # stands for the latest removal
+    flags: frozenset[str]
+    bodies: dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    body: bytes
+    distance: float
+
+
+class Store(Protocol):
+    """Keys, tags and partitions are hex digests. The core checks expiry again on what it reads."""
+
+    concurrency: int
+
+    def read(self, keys: Sequence[str]) -> Snapshot: ...
+
+    def nearest(self, partitions: Sequence[str], vector: Vector, count: int) -> list[Neighbour]:
+        """The nearest records within the partitions, nearest first."""
+
+    def write(self, record: Record, ticket: str, unless: Collection[str] = ()) -> bool:
+        """Write atomically, unless such a flag is set or a removal since the ticket matches."""
+
+    def remove(self, tags: Collection[str]) -> int:
+        """Remove records that have all of the tags, and count the entries among them."""
+
+    def set_flags(self, add: Collection[str] = (), drop: Collection[str] = ()) -> None: ...
+
+    def count(self) -> int:
+        """The number of entries."""
+
+    def close(self) -> None: ...
+
+
+def check_format(found: object, store: str) -> None:
+    if found != FORMAT:
+        raise SetupError(
+            f"{store} has store format {found}, and this version reads format {FORMAT}. "
+            "Upgrade safe-semcache, or name another store."
+        )

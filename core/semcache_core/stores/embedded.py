@@ -1,0 +1,135 @@
+"""The embedded store: SQLite holds the truth, and NumPy a copy of the vectors to scan."""
+
+import json
+import sqlite3
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from semcache_core.stores.contract import REMOVALS_REMEMBERED, Neighbour, Record, Snapshot
+from semcache_core.stores.database import Database
+from semcache_core.stores.matrix import Matrix
+from semcache_core.vectors import Vector
+
+_LIST = "(SELECT value FROM json_each(?))"
+
+
+class EmbeddedStore:
+    concurrency = 1
+
+    def __init__(self, path: Path | None, max_entries: int, clock: Callable[[], float]) -> None:
+        self._database = Database(path)
+        self._max_entries = max_entries
+        self._clock = clock
+        self._matrices: dict[str, Matrix] = {}
+        self._loaded = 0
+        self._used: dict[str, float] = {}  # saved with the next write, so a hit takes no lock
+
+    def read(self, keys: Sequence[str]) -> Snapshot:
+        with self._database.transaction() as db:
+            query = f"SELECT key, CAST(body AS BLOB) FROM records WHERE key IN {_LIST}"
+            bodies = dict(db.execute(query, [json.dumps(keys)]))
+            self._used.update(dict.fromkeys(bodies, self._clock()))
+            return Snapshot(str(_last_removal(db)), _flags(db), bodies)
+
+    def nearest(self, partitions: Sequence[str], vector: Vector, count: int) -> list[Neighbour]:
+        with self._database.transaction() as db:
+            if self._loaded > 2 * _size(db, "entry") + 1000:  # mostly vectors of deleted rows
+                self._matrices, self._loaded = {}, 0
+            found = [n for name in partitions for n in self._scan(db, name, vector, count)]
+        return sorted(found, key=lambda neighbour: neighbour.distance)[:count]
+
+    def write(self, record: Record, ticket: str, unless: Collection[str] = ()) -> bool:
+        with self._database.transaction(write=True) as db:
+            if _flags(db) & set(unless) or _removed_since(db, int(ticket), record.tags):
+                return False
+            db.execute("DELETE FROM records WHERE key = ?", [record.key])
+            self._make_room(db, record.kind)
+            vector = None if record.vector is None else record.vector.tobytes()
+            values = record.key, record.kind, record.expires_at, self._clock(), record.partition
+            id_ = db.execute(
+                "INSERT INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)",
+                [*values, vector, record.body],
+            ).lastrowid
+            db.executemany("INSERT INTO tags VALUES (?, ?)", [(tag, id_) for tag in record.tags])
+            return True
+
+    def remove(self, tags: Collection[str]) -> int:
+        with self._database.transaction(write=True) as db:
+            latest = db.execute("INSERT INTO removals VALUES (NULL, ?)", [" ".join(tags)]).lastrowid
+            db.execute("DELETE FROM removals WHERE id <= ? - ?", [latest, REMOVALS_REMEMBERED])
+            before = _size(db, "entry")
+            tagged = " INTERSECT ".join(["SELECT record FROM tags WHERE tag = ?"] * len(tags))
+            db.execute("DELETE FROM records" + (tagged and f" WHERE id IN ({tagged})"), list(tags))
+            removed = before - _size(db, "entry")
+        self._database.scrub()
+        return removed
+
+    def set_flags(self, add: Collection[str] = (), drop: Collection[str] = ()) -> None:
+        with self._database.transaction(write=True) as db:
+            db.executemany("INSERT OR IGNORE INTO flags VALUES (?)", [(flag,) for flag in add])
+            db.executemany("DELETE FROM flags WHERE flag = ?", [(flag,) for flag in drop])
+
+    def count(self) -> int:
+        with self._database.transaction() as db:
+            query = "SELECT count(*) FROM records WHERE expires_at <= ? AND +kind = 'entry'"
+            return _size(db, "entry") - int(db.execute(query, [self._clock()]).fetchone()[0])
+
+    def close(self) -> None:
+        self._database.close()
+        self._matrices = {}
+
+    def _scan(
+        self, db: sqlite3.Connection, name: str, vector: Vector, count: int
+    ) -> list[Neighbour]:
+        matrix = self._matrices.get(name) or Matrix(len(vector))
+        new_rows = db.execute(
+            "SELECT id, vector FROM records WHERE partition = ? AND id > ? "
+            "AND typeof(vector) = 'blob' AND length(vector) = ? ORDER BY id",
+            [name, matrix.last_id, vector.nbytes],
+        )
+        for id_, blob in new_rows:
+            matrix.add(id_, np.frombuffer(blob, np.float32))
+            self._matrices[name] = matrix
+            self._loaded += 1
+        found, gone = [], []
+        query = "SELECT CAST(body AS BLOB) FROM records WHERE id = ? AND expires_at > ?"
+        for id_, distance in matrix.by_distance(vector):
+            if row := db.execute(query, [id_, self._clock()]).fetchone():
+                found.append(Neighbour(row[0], distance))
+            else:
+                gone.append(id_)
+            if len(found) == count:
+                break
+        for id_ in gone:
+            matrix.discard(id_)
+        return found
+
+    def _make_room(self, db: sqlite3.Connection, kind: str) -> None:
+        """Delete a few expired records and then, at the bound, the least recently used."""
+        used, self._used = self._used, {}
+        db.executemany(
+            "UPDATE records SET used_at = ? WHERE key = ?", zip(used.values(), used, strict=True)
+        )
+        delete = "DELETE FROM records WHERE id IN (SELECT id FROM records WHERE {} LIMIT ?)"
+        db.execute(delete.format("expires_at <= ?"), [self._clock(), 50])
+        if (excess := _size(db, kind) + 1 - self._max_entries) > 0:
+            db.execute(delete.format("kind = ? ORDER BY used_at"), [kind, excess])
+
+
+def _flags(db: sqlite3.Connection) -> frozenset[str]:
+    return frozenset(flag for (flag,) in db.execute("SELECT flag FROM flags"))
+
+
+def _size(db: sqlite3.Connection, kind: str) -> int:
+    return int(db.execute("SELECT size FROM sizes WHERE kind = ?", [kind]).fetchone()[0])
+
+
+def _last_removal(db: sqlite3.Connection) -> int:
+    return int(db.execute("SELECT max(id) FROM removals").fetchone()[0] or 0)
+
+
+def _removed_since(db: sqlite3.Connection, ticket: int, tags: frozenset[str]) -> bool:
+    since = db.execute("SELECT tags FROM removals WHERE id > ?", [ticket]).fetchall()
+    return len(since) >= REMOVALS_REMEMBERED or any(set(row[0].split()) <= tags for row in since)

@@ -1,0 +1,23 @@
+-- KEYS: removals, flags, the record.
+-- ARGV: ticket, forbidding flags as JSON, tags, milliseconds to live, then fields and values.
+-- A removal is "ticket:tags", newest first.
+for _, flag in ipairs(cjson.decode(ARGV[2])) do
+  if redis.call('SISMEMBER', KEYS[2], flag) == 1 then return 0 end
+end
+
+local newer = redis.call('LPOS', KEYS[1], ARGV[1])
+if not newer then return 0 end
+if newer > 0 then
+  for _, removal in ipairs(redis.call('LRANGE', KEYS[1], 0, newer - 1)) do
+    local matches = true
+    for tag in string.gmatch(string.match(removal, ':(.*)'), '[^,]+') do
+      matches = matches and string.find(ARGV[3], tag, 1, true)
+    end
+    if matches then return 0 end
+  end
+end
+
+redis.call('DEL', KEYS[3])
+redis.call('HSET', KEYS[3], 'tags', ARGV[3], unpack(ARGV, 5))
+redis.call('PEXPIRE', KEYS[3], ARGV[4])
+return 1
