@@ -1,0 +1,181 @@
+"""The cache's promises, on every store, sync and async."""
+
+import pytest
+
+from semcache_core import Intent, Policy, Reply, Request, SetupError, depends_on, scope
+from tests.helpers import OTHER, PARAPHRASE, QUESTION, TRAP
+
+BILLING = Intent("billing", examples=["How do refunds work?"], ttl=10, topic="money")
+WITH_BILLING = Policy(intents=[BILLING, Intent("informational")])
+REFUNDS = "How do refunds work?"
+
+
+@pytest.fixture
+def cache(make, any_store):
+    return make(**any_store, policy=WITH_BILLING)
+
+
+def hits(cache, question=QUESTION, **names):
+    with scope(**names):
+        return cache.lookup(question).hit
+
+
+def test_each_tier_in_turn(cache, clock, do):
+    first = do(cache, "get_or_call", QUESTION, lambda: "In settings.")
+    assert (first.outcome, first.answer, first.stored) == ("miss", "In settings.", True)
+    clock.now += 5
+    table = {
+        "Hi, how do i enable  two-factor authentication": "exact",
+        PARAPHRASE: "semantic",
+        TRAP: "miss",
+        OTHER: "miss",
+        "What is my balance?": "bypass",
+    }
+    results = {question: do(cache, "lookup", question) for question in table}
+    assert {question: result.outcome for question, result in results.items()} == table
+    hit, trap = results[PARAPHRASE], results[TRAP]
+    assert (hit.answer, hit.matched, hit.age) == ("In settings.", QUESTION, 5)
+    assert hit.entry_id == first.entry_id and 0 < hit.distance < 0.2
+    assert trap.answer is None and "opposite" in trap.reason
+
+
+@pytest.mark.parametrize("question", [QUESTION, PARAPHRASE])
+def test_no_hit_crosses_a_scope(cache, question):
+    with scope(tenant="acme"), scope(plan="pro"):
+        cache.store(QUESTION, "ours")
+    others = [{}, {"tenant": "acme"}, {"tenant": "acme", "plan": "pro", "user": "u"}]
+    others += [{"tenant": name, "plan": "pro"} for name in ("Acme", "acme ", "acme,x", "*", 0)]
+    assert not any(hits(cache, question, **names) for names in others)
+    assert hits(cache, question, plan="pro", tenant="acme", asked_by="anyone")
+
+
+def test_a_hit_never_extends_the_ttl(cache, clock):
+    cache.store(QUESTION, "yes", ttl=60)
+    cache.store(REFUNDS, "slowly")
+    clock.now += 59
+    assert hits(cache) and hits(cache, PARAPHRASE) and not hits(cache, REFUNDS)
+    clock.now += 1
+    assert not hits(cache) and not hits(cache, PARAPHRASE)
+
+
+def test_another_version_of_a_source_is_a_miss(cache):
+    cache.store(QUESTION, "old", sources={"doc": 1})
+    for question in (QUESTION, PARAPHRASE, PARAPHRASE):
+        assert cache.lookup(question, sources={"doc": "1"}).hit
+        assert "another version" in cache.lookup(question, sources={"doc": 2}).reason
+    with depends_on({"doc": 2}):
+        assert cache.get_or_call(QUESTION, lambda: "new").stored
+        assert cache.lookup(PARAPHRASE).answer == "new"
+
+
+@pytest.mark.parametrize(
+    ("conditions", "removed"),
+    [
+        ({"source": "doc"}, 1),
+        ({"intent": "billing"}, 1),
+        ({"topic": "money"}, 1),
+        ({"acl": "7"}, 1),
+        ({"asked_by": "ann", "source": "doc"}, 1),
+        ({"asked_by": "bob", "source": "doc"}, 0),
+        ({"source": "DOC"}, 0),
+    ],
+)
+def test_invalidation_by_each_condition(cache, do, conditions, removed):
+    cache.store(OTHER, "Paris")
+    with scope(acl=7, asked_by="ann"), depends_on("doc"):
+        cache.store(REFUNDS, "slowly")
+    assert do(cache, "invalidate", **conditions) == removed
+    assert hits(cache, REFUNDS, acl=7) == (not removed)
+    assert hits(cache, OTHER)
+
+
+def test_erasing_a_person_removes_their_wordings_and_keeps_the_entry(cache):
+    cache.store(QUESTION, "yes")
+    with scope(asked_by="ann"):
+        cache.lookup(PARAPHRASE)
+    assert "before" in cache.explain(PARAPHRASE).reason
+    assert cache.invalidate(asked_by="ann") == 0
+    assert cache.explain(PARAPHRASE).reason == "verified as the same question"
+
+
+def test_sources_named_while_answering_count(cache, do):
+    cache.store(OTHER, "Paris", sources=["atlas"])
+
+    def answer():
+        with depends_on("manual"):
+            return cache.lookup(OTHER).answer
+
+    for source in ("manual", "atlas"):
+        assert do(cache, "get_or_call", QUESTION, answer).stored
+        cache.invalidate(source=source)
+        assert not hits(cache)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda c: c.invalidate(source="doc"), lambda c: c.clear(), lambda c: c.disable()]
+)
+def test_a_change_from_elsewhere_during_generation_wins(make, shared_store, do, change):
+    ours, theirs = make(**shared_store), make(**shared_store)
+    result = do(
+        ours, "get_or_call", QUESTION, lambda: (change(theirs), "stale")[1], sources=["doc"]
+    )
+    theirs.enable()
+    assert (result.answer, result.stored, hits(ours)) == ("stale", False, False)
+
+
+def test_an_invalidation_between_lookup_and_store_wins(cache):
+    cache.lookup(QUESTION)
+    cache.invalidate(source="doc")
+    assert not cache.store(QUESTION, "stale", sources=["doc"]).stored
+    assert cache.store(QUESTION, "fresh", sources=["doc"]).stored
+
+
+def test_an_invalidation_during_verification_wins(make, shared_store):
+    other = make(**shared_store)
+    cache = make(**shared_store, verifier=lambda a, b: other.invalidate(source="doc") == 1)
+    cache.store(QUESTION, "stale", sources=["doc"])
+    assert "removed" in cache.lookup(PARAPHRASE).reason
+
+
+def test_the_kill_switch_reaches_every_cache_on_the_store(make, shared_store):
+    cache, operator = make(**shared_store, policy=WITH_BILLING), make(**shared_store)
+    cache.store(QUESTION, "yes")
+    cache.store(REFUNDS, "slowly")
+    operator.disable(intent="billing")
+    assert (cache.lookup(REFUNDS).outcome, hits(cache)) == ("bypass", True)
+    operator.disable()
+    assert not hits(cache) and not cache.store(OTHER, "Paris").stored
+    operator.enable()
+    assert hits(cache) and hits(cache, REFUNDS)
+
+
+def test_published_answers_reach_scopes_that_have_their_names(cache):
+    with scope(tenant="publisher"):
+        cache.publish(QUESTION, "approved", locale="en", sources=["doc"])
+    for question in (QUESTION, PARAPHRASE, PARAPHRASE):
+        with scope(tenant="any", locale="en"):
+            assert cache.lookup(Request(question, model="any")).answer == "approved"
+            assert not cache.lookup(Request(question, output_schema={"type": "object"})).hit
+            assert not cache.lookup(
+                Request(question, history=[{"role": "user", "content": "hi"}])
+            ).hit
+        assert not hits(cache, question, locale="de") and not hits(cache, question)
+    assert not hits(cache, TRAP, locale="en")
+    cache.invalidate(source="doc")
+    assert not hits(cache, PARAPHRASE, tenant="any", locale="en")
+
+
+def test_a_models_answer_never_becomes_public(cache):
+    cache.publish(OTHER, "Paris")
+    cache.store(QUESTION, "from a model")
+    assert hits(cache, OTHER, tenant="acme") and not hits(cache, tenant="acme")
+    with pytest.raises(SetupError, match="secret"):
+        cache.publish(QUESTION, "Use sk-abcdefgh12345678abcdefgh")
+
+
+def test_no_result_is_kept_briefly_and_only_on_request(cache, clock):
+    assert not cache.store(QUESTION, []).stored
+    assert cache.store(QUESTION, Reply([], no_result=True)).stored
+    assert cache.lookup(QUESTION).answer == []
+    clock.now += 60
+    assert not hits(cache)

@@ -1,0 +1,125 @@
+"""What every store must do."""
+
+import numpy as np
+import pytest
+
+from semcache_core.digests import digest
+from semcache_core.stores import open_store
+from semcache_core.stores.contract import REMOVALS_REMEMBERED, Record
+from semcache_core.vectors import unit
+
+A, B, C = digest("a"), digest("b"), digest("c")
+
+
+@pytest.fixture
+def store(any_store, clock):
+    store = open_store(
+        any_store["url"], namespace=any_store.get("namespace"), max_entries=None, clock=clock
+    )
+    yield store
+    store.close()
+
+
+@pytest.fixture
+def put(store, clock):
+    def put(name, *, tags=(), vector=None, partition=A, kind="entry", ticket=None, unless=()):
+        vector = None if vector is None else unit(vector)
+        record = Record(
+            digest(name), kind, name.encode(), frozenset(tags), clock() + 60, partition, vector
+        )
+        return store.write(record, ticket or store.read([]).ticket, unless)
+
+    return put
+
+
+def present(store, *names):
+    return sorted(body.decode() for body in store.read([digest(n) for n in names]).bodies.values())
+
+
+def nearest(store, vector, partitions=(A,), count=5):
+    return [(n.body.decode(), n.distance) for n in store.nearest(partitions, unit(vector), count)]
+
+
+def test_reads_what_was_written(store, put):
+    assert put("één")
+    assert present(store, "één", "two") == ["één"]
+    assert store.count() == 1
+
+
+def test_distance_is_cosine_from_0_to_2(store, put):
+    for name, vector in {"opposite": [-1, 0], "same": [3, 0], "across": [0, 1]}.items():
+        put(name, vector=vector)
+    assert nearest(store, [1, 0]) == [("same", 0), ("across", 1), ("opposite", 2)]
+
+
+def test_nearer_records_of_other_partitions_do_not_crowd_out_ours(store, put):
+    for number in range(50):
+        put(f"theirs {number}", vector=[1, number / 1000], partition=B)
+    put("ours", vector=[0, 1])
+    put("public", vector=[-1, 1], partition=C)
+    assert [name for name, _ in nearest(store, [1, 0], [A, C], 2)] == ["ours", "public"]
+
+
+def test_finds_the_true_nearest_as_records_come_and_go(store, put):
+    vectors = np.random.default_rng(0).normal(size=(120, 8))
+    for number, vector in enumerate(vectors):
+        put(str(number), vector=vector, tags=[B] if number % 4 else [])
+        assert nearest(store, vector, count=1) == [(str(number), 0)]
+    store.remove([B])
+    for query in vectors[:10]:
+        kept = sorted(range(0, 120, 4), key=lambda n: -unit(vectors[n]) @ query)
+        assert [int(name) for name, _ in nearest(store, query, count=20)] == kept[:20]
+
+
+def test_writing_a_key_again_replaces_its_vector_and_tags(store, put):
+    put("one", vector=[1, 0], tags=[A])
+    assert nearest(store, [1, 0]) == [("one", 0)]
+    put("one", tags=[B])
+    assert (nearest(store, [1, 0]), store.remove([A]), store.count()) == ([], 0, 1)
+
+
+def test_vectors_of_two_sizes_live_side_by_side(store, put):
+    put("short", vector=[1, 0])
+    put("long", vector=[1, 0, 0], partition=B)
+    assert nearest(store, [1, 0]) + nearest(store, [1, 0, 0], [B]) == [("short", 0), ("long", 0)]
+
+
+def test_removal_needs_all_its_tags_and_counts_only_entries(store, put):
+    put("both", tags=[A, B])
+    put("one", tags=[A])
+    put("wording", tags=[A, B], kind="wording")
+    assert store.remove([A, B]) == 1
+    assert present(store, "both", "one", "wording") == ["one"]
+    assert (store.remove([]), store.count()) == (1, 0)
+
+
+def test_removal_reaches_past_one_page(store, put):
+    for number in range(1100):
+        put(str(number), tags=[A])
+    assert (store.remove([A]), store.count()) == (1100, 0)
+
+
+def test_a_write_loses_only_to_a_matching_removal_since_its_ticket(store, put):
+    ticket = store.read([]).ticket
+    store.remove([A, B])
+    assert not put("stale", tags=[A, B, C], ticket=ticket)
+    assert put("unrelated", tags=[A, C], ticket=ticket)
+    assert put("later", tags=[A, B])
+    assert present(store, "stale", "unrelated", "later") == ["later", "unrelated"]
+
+
+def test_a_ticket_older_than_the_log_is_refused(store, put):
+    ticket = store.read([]).ticket
+    store.remove([A])
+    for _ in range(REMOVALS_REMEMBERED):
+        store.remove([B])
+    assert not put("stale", tags=[A], ticket=ticket)
+
+
+def test_flags_forbid_writes_and_outlive_clearing(store, put):
+    store.set_flags(add=["off", "other"])
+    store.remove([])
+    assert not put("one", unless=["off"])
+    store.set_flags(drop=["off"])
+    assert put("one", unless=["off"])
+    assert store.read([]).flags == {"other"}
