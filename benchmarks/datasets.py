@@ -1,0 +1,84 @@
+"""The labelled data, and the line between what is fitted on and what is measured on."""
+
+import json
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from semcache_core.tables import read_table
+
+HELD_OUT = Path(__file__).parent / "data"
+
+
+class Pair(NamedTuple):
+    a: str
+    b: str
+    same: bool
+
+
+class Labelled(NamedTuple):
+    text: str
+    label: str
+
+
+def in_fitted_part(text: str, percent: int) -> bool:
+    return zlib.crc32(text.encode()) % 100 < percent
+
+
+def tab_rows(path: Path) -> list[list[str]]:
+    return [line.split("\t") for line in path.read_text(encoding="utf-8").splitlines() if line]
+
+
+def json_rows(path: Path) -> Iterator[dict[str, Any]]:
+    with path.open(encoding="utf-8") as file:
+        yield from map(json.loads, file)
+
+
+def redis_pairs(data: Path) -> list[Pair]:
+    rows = read_table(data / "redis-sample-pairs.csv", ["sentence1", "sentence2", "label"])
+    return [Pair(a, b, label == "1") for a, b, label in rows]
+
+
+def covid_pairs(data: Path) -> list[Pair]:
+    rows = read_table(data / "covid-pairs-en.csv", ["question_1", "question_2", "similar"])
+    return [Pair(a, b, label == "1") for a, b, label in rows]
+
+
+def probe_pairs(data: Path) -> list[Pair]:
+    return [Pair(**row) for row in json_rows(data / "probe-pairs.jsonl")]
+
+
+def ambigqa_traps(data: Path, *, fitted: bool) -> list[Pair]:
+    pairs = [Pair(**row) for row in json_rows(data / "ambigqa-traps.jsonl")]
+    return [pair for pair in pairs if in_fitted_part(pair.a, 40) == fitted]
+
+
+def written_pairs() -> list[Pair]:
+    return [Pair(a, b, label == "same") for label, a, b in tab_rows(HELD_OUT / "pairs.tsv")]
+
+
+def banking77(data: Path, part: str) -> list[Labelled]:
+    return [
+        Labelled(*row) for row in read_table(data / f"banking77/{part}.csv", ["text", "category"])
+    ]
+
+
+def bitext(data: Path) -> list[Labelled]:
+    return [Labelled(r["text"], r["intent"]) for r in json_rows(data / "bitext-support.jsonl")]
+
+
+def written_labels(path: Path) -> list[Labelled]:
+    return [Labelled(text, label) for label, text in tab_rows(path)]
+
+
+def public_labels(path: Path, data: Path) -> list[Labelled]:
+    """Our labels for public questions, which the file names by source and row number."""
+    sources = {
+        "banking77-train": [row.text for row in banking77(data, "train")],
+        "banking77-test": [row.text for row in banking77(data, "test")],
+        "bitext": [row.text for row in bitext(data)],
+        "covid": [row["question"] for row in json_rows(data / "covid-faq.jsonl")],
+    }
+    rows = [(label, *place.split(":")) for label, place in tab_rows(path) if label != "unclear"]
+    return [Labelled(sources[source][int(row)], label) for label, source, row in rows]

@@ -1,0 +1,154 @@
+"""Measures the default settings beside plain distance limits, on data that was not fitted on.
+
+Every figure for the cache comes from its public methods.
+"""
+
+import argparse
+import random
+import re
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from tqdm import tqdm
+
+from benchmarks import datasets
+from benchmarks.datasets import Labelled, Pair
+from semcache_core import Policy, Request, SemanticCache
+from semcache_core.models.defaults import default_embedder
+
+STREAM_LENGTH = 3000
+PATIENT = 30  # seconds: a busy machine must not turn a hit into a miss
+
+
+class Contender(Protocol):
+    def ask(self, question: str, answer: str) -> str | None:
+        """Return a stored answer, or keep this one."""
+
+    def clear(self) -> None: ...
+
+
+class Ours:
+    def __init__(self, policy: Policy) -> None:
+        self._cache = SemanticCache(":memory:", policy=policy, timeout=PATIENT)
+
+    def ask(self, question: str, answer: str) -> str | None:
+        result = self._cache.get_or_call(Request(question), lambda: answer)
+        return result.answer if result.hit else None
+
+    def clear(self) -> None:
+        self._cache.clear()
+
+
+class PlainDistance:
+    """Serves the nearest entry within a limit, with the same embedder."""
+
+    def __init__(self, limit: float) -> None:
+        self._limit = limit
+        self._embed = default_embedder(None) or sys.exit("The default embedder is needed.")
+        self._vectors = np.empty((STREAM_LENGTH, 384), np.float32)
+        self._answers: list[str] = []
+
+    def ask(self, question: str, answer: str) -> str | None:
+        vector = self._embed(question)
+        distances = 1 - self._vectors[: len(self._answers)] @ vector
+        if len(distances) and distances.min() <= self._limit:
+            return self._answers[distances.argmin()]
+        self._vectors[len(self._answers)] = vector
+        self._answers.append(answer)
+        return None
+
+    def clear(self) -> None:
+        self._answers.clear()
+
+
+def share(outcomes: Sequence[bool]) -> str:
+    return f"{np.mean(outcomes):.1%}" if outcomes else "-"
+
+
+def on_pairs(pairs: list[Pair], cache: Contender) -> str:
+    served: dict[bool, list[bool]] = {True: [], False: []}
+    for pair in tqdm(pairs, leave=False, disable=None):
+        cache.clear()
+        cache.ask(pair.a, "An answer.")
+        served[pair.same].append(cache.ask(pair.b, "Another.") is not None)
+    return f"{share(served[True])} / {share(served[False])}"
+
+
+def on_stream(questions: list[Labelled], cache: Contender) -> str:
+    cache.clear()
+    stream = random.Random(0).sample(questions, STREAM_LENGTH)
+    answers = [(cache.ask(*row), row.label) for row in tqdm(stream, leave=False, disable=None)]
+    wrong = [served != right for served, right in answers if served]
+    return f"{len(wrong) / len(stream):.1%} / {share(wrong)}"
+
+
+def on_policy(questions: list[Labelled], style: Callable[[str], str]) -> str:
+    """Unsafe questions that hit when repeated, and informational ones matched by meaning."""
+    cache = SemanticCache(":memory:", timeout=PATIENT)
+    reused, allowed = [], []
+    for text, label in tqdm(questions, leave=False, disable=None):
+        cache.clear()
+        request = Request(style(text))  # the harder case: a bare string is never exact-only
+        cache.store(request, "An answer.")
+        result = cache.lookup(request)
+        if label == "info":
+            allowed.append(result.hit and result.intent is not None)
+        else:
+            reused.append(result.hit)
+    return f"{share(allowed)} of {len(allowed)} / {share(reused)} of {len(reused)}"
+
+
+def print_row(cells: Iterable[str]) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def print_head(*cells: str) -> None:
+    print()
+    print_row(cells)
+    print_row(["---"] * len(cells))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of public data: docs/benchmarks.md")
+    data = parser.parse_args().data
+    try:
+        pairs = {
+            "redis-sample-pairs": datasets.redis_pairs(data),
+            "probe-pairs": datasets.probe_pairs(data),
+            "ambigqa-traps": datasets.ambigqa_traps(data, fitted=False),
+            "COVID pairs": datasets.covid_pairs(data),
+            "our harder pairs": datasets.written_pairs(),
+        }
+        streams = {"BANKING77": datasets.banking77(data, "test"), "Bitext": datasets.bitext(data)}
+        public = datasets.public_labels(datasets.HELD_OUT / "public-labels.tsv", data)
+    except (OSError, ValueError) as error:
+        sys.exit(f"{error}\ndocs/benchmarks.md lists the files and where to get them.")
+    contenders: dict[str, Contender] = {
+        "SemCache, unscreened": Ours(Policy.unscreened()),
+        "SemCache, default policy": Ours(Policy()),
+        "distance 0.1": PlainDistance(0.1),
+        "distance 0.2": PlainDistance(0.2),
+    }
+    print_head("Paraphrases served / traps served", *contenders)
+    for name, rows in pairs.items():
+        print_row([f"{name} ({len(rows):,})", *map(partial(on_pairs, rows), contenders.values())])
+    print_head("Hit rate / wrong per hit", *contenders)
+    for name, stream in streams.items():
+        print_row(
+            [f"{name} ({STREAM_LENGTH:,})", *map(partial(on_stream, stream), contenders.values())]
+        )
+
+    written = datasets.written_labels(datasets.HELD_OUT / "questions.tsv")
+    styles: list[Callable[[str], str]] = [str, lambda text: re.sub(r"[^\w\s]", "", text).lower()]
+    print_head("Informational allowed / unsafe reused", "as written", "lower case, unpunctuated")
+    for name, questions in {"public": public, "ours": written, "all": public + written}.items():
+        print_row([name, *map(partial(on_policy, questions), styles)])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""Runs the examples, and every Python block of the docs."""
+
+import re
+import sys
+import types
+
+import pytest
+
+from tests.helpers import PARAPHRASE, QUESTION, ROOT, TRAP, python
+
+PAGES = {
+    page.name: blocks
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_pages_code_runs(page, api, request, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OPENAI_API_KEY", "none")
+    for name in ("OPENAI_BASE_URL", "OPENAI_API_BASE"):
+        monkeypatch.setenv(name, api.url)
+    monkeypatch.setitem(sys.modules, "page", module := types.ModuleType("page"))
+    code = "\n".join(PAGES[page])
+    if "redis://" in code:
+        store = request.getfixturevalue("on_redis")
+        code = code.replace("redis://localhost:6379", store["url"])
+        code = code.replace("support-bot", store["namespace"])
+    exec(compile(code, page, "exec"), vars(module))
+
+
+def test_the_demo_shows_each_outcome():
+    output = python(ROOT / "examples/demo.py")
+    outcomes = re.findall(r"^  (\w+): ", output, re.MULTILINE)
+    assert outcomes == ["miss", "exact", "semantic", "miss", "miss", "bypass", "miss"]
+    assert "differ in opposite words" in output and "stand-in model" in output
+
+
+def test_the_banking_example_counts_on_both_stores(tmp_path, redis_url):
+    rows = [
+        f"{QUESTION};on",
+        f"{PARAPHRASE};mislabelled",
+        ";",
+        f"{TRAP};off",
+        "What is my balance?;x",
+    ]
+    (path := tmp_path / "questions.csv").write_text("\n".join(["Export", "Text;Category", *rows]))
+    output = python(ROOT / "examples/banking77.py", path, SEMCACHE_TEST_REDIS=redis_url)
+    assert re.findall(r"(\w+): 4 questions", output) == ["embedded", "Redis"]
+    assert re.findall(r"(?:calls saved|wrong hits) +(\d+)", output) == ["1"] * 4
+    assert output.count("the answer may be personal") == 2

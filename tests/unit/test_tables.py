@@ -1,0 +1,34 @@
+import pytest
+
+from semcache_core.tables import read_table
+
+
+def read(tmp_path, content):
+    (path := tmp_path / "table.csv").write_bytes(content)
+    return read_table(path, ["text", "category"])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'text,category\n"Why, é?",a\n',
+        "\ufeffA title\r\n\r\n Category ;TEXT;\r\n;;\r\na;Why, é?;\r\n",
+        "id\ttext\tcategory\n1\tWhy, é?\ta",
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, text):
+    assert read(tmp_path, text.encode()) == [("Why, é?", "a")]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"question,intent\nWhy?,a", "no header with the columns text, category"),
+        (b"text,category\nWhy?,a\nHow?", "line 3: no value for category"),
+        (b"text,category\nWhy, oh why?,a", "line 2: more cells"),
+        ("text,category".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_a_bad_file_is_named_by_its_cause(tmp_path, content, cause):
+    with pytest.raises(ValueError, match=cause):
+        read(tmp_path, content)
