@@ -68,6 +68,12 @@ def bitext(data: Path) -> list[Labelled]:
     return [Labelled(r["text"], r["intent"]) for r in json_rows(data / "bitext-support.jsonl")]
 
 
+def canard(data: Path, *, fitted: bool) -> list[dict[str, Any]]:
+    """Split by conversation topic. A follow-up that needed no rewriting is left out."""
+    rows = [r for r in json_rows(data / "canard-followups.jsonl") if r["question"] != r["rewrite"]]
+    return [row for row in rows if in_fitted_part(row["history"][0], 50) == fitted]
+
+
 def written_labels(path: Path) -> list[Labelled]:
     return [Labelled(text, label) for label, text in tab_rows(path)]
 

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from tqdm import tqdm
@@ -102,6 +102,20 @@ def on_policy(questions: list[Labelled], style: Callable[[str], str]) -> str:
     return f"{share(allowed)} of {len(allowed)} / {share(reused)} of {len(reused)}"
 
 
+def on_follow_ups(rows: list[dict[str, Any]], key: str) -> str:
+    """The share of these questions that a conversation would be served from outside it."""
+    cache = SemanticCache(
+        ":memory:", policy=Policy(share_across_conversations=True), timeout=PATIENT
+    )
+    served = []
+    for row in tqdm(rows, leave=False, disable=None):
+        cache.clear()
+        cache.store(Request(row[key]), "An answer.")
+        history = [{"role": "assistant", "content": "\n".join(row["history"])}]
+        served.append(cache.lookup(Request(row[key], history=history)).hit)
+    return f"{share(served)} of {len(served)}"
+
+
 def print_row(cells: Iterable[str]) -> None:
     print(f"| {' | '.join(cells)} |", flush=True)
 
@@ -119,6 +133,9 @@ def main() -> None:
     try:
         pairs = {
             "redis-sample-pairs": datasets.redis_pairs(data),
+            "its unfitted half": [
+                p for p in datasets.redis_pairs(data) if not datasets.in_fitted_part(p.a, 50)
+            ],
             "probe-pairs": datasets.probe_pairs(data),
             "ambigqa-traps": datasets.ambigqa_traps(data, fitted=False),
             "COVID pairs": datasets.covid_pairs(data),
@@ -126,6 +143,7 @@ def main() -> None:
         }
         streams = {"BANKING77": datasets.banking77(data, "test"), "Bitext": datasets.bitext(data)}
         public = datasets.public_labels(datasets.HELD_OUT / "public-labels.tsv", data)
+        follow_ups = datasets.canard(data, fitted=False)
     except (OSError, ValueError) as error:
         sys.exit(f"{error}\ndocs/benchmarks.md lists the files and where to get them.")
     contenders: dict[str, Contender] = {
@@ -148,6 +166,9 @@ def main() -> None:
     print_head("Informational allowed / unsafe reused", "as written", "lower case, unpunctuated")
     for name, questions in {"public": public, "ours": written, "all": public + written}.items():
         print_row([name, *map(partial(on_policy, questions), styles)])
+
+    print_head("Taken as self-contained", "rewritten to stand alone", "follow-ups")
+    print_row(["CANARD", *map(partial(on_follow_ups, follow_ups), ["rewrite", "question"])])
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ python -m training.fit_policy DATA
 
 import argparse
 import re
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ from semcache_core.policy.classifier import BUCKETS, KINDS, word_features
 from semcache_core.policy.screen import UNSAFE
 
 WRITTEN = Path(__file__).parent / "data"
+FRAMES = """What are the steps to, what's the way to, Is there a way to, tell me how to, steps to,
+    I want to know how to, What is the process to, Where do I go to, is it possible to""".split(",")
 EMBEDDING_WEIGHT = 0.7
 
 
@@ -46,6 +49,15 @@ def fit(features: Any, labels: Any, groups: Any) -> tuple[Any, Any]:
 
 def head(name: str, model: Any) -> dict[str, Any]:
     return {f"{name}.words": model.coef_.T[:BUCKETS], f"{name}.bias": model.intercept_}
+
+
+def reframed(question: Labelled) -> list[Labelled]:
+    """A how-to question in a second frame too, so that its verb is not taken for an order."""
+    how_to = re.match(r"(?i)how (?:do|can) i (.*)", question.text)
+    if not (how_to and question.label == "info"):
+        return [question]
+    frame = FRAMES[zlib.crc32(question.text.encode()) % len(FRAMES)]
+    return [question, Labelled(f"{frame.strip()} {how_to[1]}", "info")]
 
 
 def fit_questions(questions: list[Labelled]) -> dict[str, Any]:
@@ -96,7 +108,10 @@ def main() -> None:
     data = parser.parse_args().data
     files = sorted((WRITTEN / "questions").glob("*.tsv"))
     questions = [row for path in files for row in datasets.written_labels(path)]
-    weights = fit_questions(questions + datasets.public_labels(WRITTEN / "public-labels.tsv", data))
+    questions += datasets.public_labels(WRITTEN / "public-labels.tsv", data)
+    for row in datasets.canard(data, fitted=True):
+        questions += [Labelled(row["question"], "followup"), Labelled(row["rewrite"], "info")]
+    weights = fit_questions([same for question in questions for same in reframed(question)])
     weights |= fit_instructions(datasets.written_labels(WRITTEN / "instructions.tsv"), data)
     arrays = {name: np.ascontiguousarray(array, np.float16) for name, array in weights.items()}
     save_file(arrays, FITTED / "policy.safetensors")

@@ -25,8 +25,8 @@ PAIRS = [
 ]
 
 
-@torch.no_grad()
 def main() -> None:
+    torch.set_grad_enabled(False)
     tokenizer = AutoTokenizer.from_pretrained(DEBERTA.repo, revision=DEBERTA.revision)
     model = AutoModelForSequenceClassification.from_pretrained(
         DEBERTA.repo, revision=DEBERTA.revision

@@ -3,11 +3,13 @@
 from semcache_core.cache import SemanticCache
 from semcache_core.errors import SetupError, StoreError
 from semcache_core.freshness import depends_on
+from semcache_core.hints import asking, history_as
 from semcache_core.matching.embedders import Embedder
 from semcache_core.matching.verifiers import LLMJudge
+from semcache_core.measurement.savings import Price
 from semcache_core.measurement.stats import Stats
 from semcache_core.policy.options import Intent, Policy
-from semcache_core.request import Reply, Request
+from semcache_core.request import Reply, Request, Usage
 from semcache_core.results import Event, Result
 from semcache_core.scoping import scope
 
@@ -17,6 +19,7 @@ __all__ = [
     "Intent",
     "LLMJudge",
     "Policy",
+    "Price",
     "Reply",
     "Request",
     "Result",
@@ -24,6 +27,9 @@ __all__ = [
     "SetupError",
     "Stats",
     "StoreError",
+    "Usage",
+    "asking",
     "depends_on",
+    "history_as",
     "scope",
 ]

@@ -12,9 +12,12 @@ from semcache_core.concurrency.steps import arun, run
 from semcache_core.errors import SetupError, StoreError
 from semcache_core.freshness import Sources, tags
 from semcache_core.matching.setup import Matchers
+from semcache_core.measurement.savings import Price
 from semcache_core.measurement.stats import Stats
+from semcache_core.measurement.tokens import load_vocabularies
 from semcache_core.models.defaults import default_embedder
 from semcache_core.options import Options, checked_ttl
+from semcache_core.path.admission import Admission
 from semcache_core.path.publishing import publish
 from semcache_core.path.request_path import RequestPath
 from semcache_core.path.switch import OFF, off_flag
@@ -47,7 +50,7 @@ class SemanticCache:
         embedder: Any = None,
         verifier: Callable[[str, str], object] | None = None,
         models: str | os.PathLike[str] | None = None,
-        prices: Mapping[str, tuple[float, float]] | None = None,
+        prices: Mapping[str, Price] | None = None,
         on_event: Callable[[Event], object] | None = None,
         text_in_events: bool = False,
         clock: Callable[[], float] = lambda: time.time(),
@@ -69,10 +72,12 @@ class SemanticCache:
         )
         policy = options.policy
         self._store = open_store(url, namespace=namespace, max_entries=max_entries, clock=clock)
-        self._matchers = Matchers(policy, embedder, verifier, options.models)
+        matchers = Matchers(policy, embedder, verifier, options.models)
         reads = policy.screened or any(intent.examples for intent in policy.intents)
-        self._screen = Screen(policy, default_embedder(options.models) if reads else None)
-        self.path = RequestPath(self._store, self._screen, self._matchers, options)
+        screen = Screen(policy, default_embedder(options.models) if reads else None)
+        load_vocabularies()
+        self._admission = Admission(screen, matchers, options)
+        self.path = RequestPath(self._store, self._admission)
 
     def get_or_call(
         self,
@@ -138,7 +143,7 @@ class SemanticCache:
         """Offer an approved answer to every scope that has these names. Returns its entry id."""
         arguments = question, answer, checked(names), sources, checked_ttl(ttl)
         with _reaching_store("publish"):
-            return run(publish(self._store, self._screen, self._matchers, self.path, *arguments))
+            return run(publish(self._store, self._admission, self.path.writer, *arguments))
 
     def invalidate(self, **conditions: object) -> int:
         """Remove the entries that meet all conditions, and count them.
@@ -148,6 +153,8 @@ class SemanticCache:
         values = checked(conditions)
         if not values:
             raise SetupError('Say what to invalidate, as in source="doc:1". For all, call clear().')
+        if "sources" in values:
+            raise SetupError("Did you mean source=? It takes one id.")
         if any(isinstance(value, list) for value in values.values()):
             raise SetupError(
                 "Give one value for each name, and call invalidate again for the next."
@@ -165,6 +172,9 @@ class SemanticCache:
 
     def disable(self, *, intent: str | None = None) -> None:
         """Stop serving and storing, for one intent or for all, in every process on this store."""
+        if intent and intent not in [known.name for known in self.options.policy.intents]:
+            message = f"this policy has no intent {intent!r}; only other processes' may have."
+            self.path.recorder.advice.say_once(message)
         with _reaching_store("disable"):
             self._store.set_flags(add=[off_flag(intent)])
 

@@ -12,7 +12,7 @@ from semcache_core.scoping import Binding, checked
 Sources = str | Iterable[str] | Mapping[str, str | int | None]
 Versions = Mapping[str, str | None]
 
-_sources: ContextVar[Versions] = ContextVar("semcache_sources", default=MappingProxyType({}))
+bound_sources: ContextVar[Versions] = ContextVar("semcache_sources", default=MappingProxyType({}))
 _collectors: ContextVar[tuple[dict[str, str | None], ...]] = ContextVar(
     "semcache_collectors", default=()
 )
@@ -25,11 +25,11 @@ def depends_on(*sources: Sources) -> Binding[str | None]:
     """
     versions = {id_: version for group in sources for id_, version in _versions(group).items()}
     report(versions)
-    return Binding(_sources, versions)
+    return Binding(bound_sources, versions)
 
 
 def current_sources(given: Sources) -> Versions:
-    return {**_sources.get(), **_versions(given)}
+    return {**bound_sources.get(), **_versions(given)}
 
 
 @contextmanager
@@ -49,10 +49,8 @@ def report(versions: Versions) -> None:
 
 
 def outdated(stored: Versions, current: Versions) -> bool:
-    return any(
-        version is not None and stored.get(id_, version) != version
-        for id_, version in current.items()
-    )
+    """An answer is not known to fit a version unless it was made from that version."""
+    return any(version not in (None, stored.get(id_)) for id_, version in current.items())
 
 
 def tags(names: Mapping[str, object]) -> frozenset[str]:

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, InstanceOf, StringConstraints, TypeAdapter
 from pydantic.dataclasses import dataclass
 
+from semcache_core.measurement.savings import Price
 from semcache_core.policy.options import STRICT, Policy, Seconds, Text
 from semcache_core.results import Event
 
-Price = Annotated[float, Field(ge=0)]
 checked_ttl: Callable[[object], float | None] = TypeAdapter(Seconds | None).validate_python
 
 
@@ -28,7 +28,7 @@ class Options:
     max_entries: Annotated[int, Field(gt=0, strict=True)] | None
     namespace: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_.-]+$")] | None
     models: Path | None
-    prices: Mapping[str, tuple[Price, Price]]
+    prices: Mapping[str, Price]
     on_event: Callable[[Event], object] | None
     text_in_events: bool
     clock: Callable[[], float]

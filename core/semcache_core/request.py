@@ -9,13 +9,6 @@ from typing import Any, Literal
 # "cut" is a stream that ended early; "other" is any reason that is not known to be whole.
 Finish = Literal["complete", "truncated", "cut", "refused", "failed", "other"]
 _ENCODED = re.compile(r"data:[\w/+.-]+;base64,|[A-Za-z0-9+/]{500}")
-_FINISH_REASONS: dict[Finish, str] = {
-    "complete": "stop end_turn stop_sequence complete completed eos eos_token tool_call tool_calls "
-    "tool_use function_call",
-    "truncated": "length max_tokens max_output_tokens incomplete",
-    "refused": "refusal content_filter safety",
-    "failed": "error failed",
-}
 
 
 @dataclass(frozen=True)
@@ -27,8 +20,14 @@ class Request:
     system: str | None = None
     # Earlier turns, as {"role": ..., "content": ...}, without ids or usage.
     history: Sequence[Mapping[str, Any]] = ()
-    # Retrieved content, in the order in which the model sees it.
+    # Stands for the history where the question is matched by meaning.
+    summary: str | None = None
+    # What surrounds the question, such as retrieved content, in the order the model sees it.
     context: Sequence[str] = ()
+    # The instructions within that context. They are read only to see if the wording matters.
+    template: str | None = None
+    # What the answer is made from, as {id: version or None}.
+    sources: Mapping[str, str | None] = field(default_factory=dict)
     # As sent to the provider: temperature, tools and so on.
     parameters: Mapping[str, Any] = field(default_factory=dict)
     output_schema: Any = None
@@ -48,6 +47,17 @@ class Request:
 
 
 @dataclass(frozen=True)
+class Usage:
+    """Tokens. `cached` and `cache_write` are the parts of `input` in the provider's own cache."""
+
+    input: int
+    output: int
+    cached: int = 0
+    cache_write: int = 0
+    counted_by: Literal["provider", "tiktoken", "estimate"] = "provider"
+
+
+@dataclass(frozen=True)
 class Reply:
     """An answer with what the write gate needs to know of it."""
 
@@ -59,15 +69,7 @@ class Reply:
     tool_calls: Sequence[str] = ()
     # A deterministic "nothing found", to be kept for the policy's `no_result_ttl`.
     no_result: bool = False
-    input_tokens: int = 0
-    output_tokens: int = 0
-
-
-def finish_of(reason: str) -> Finish:
-    """What a provider's finish reason means."""
-    return next(
-        (f for f, names in _FINISH_REASONS.items() if reason.lower() in names.split()), "other"
-    )
+    usage: Usage | None = None  # None: the cache counts
 
 
 def strings_in(value: object) -> Iterator[str]:

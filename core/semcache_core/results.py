@@ -51,8 +51,7 @@ class Event:
     seconds: float  # in the lookup, not in the model
     stored: bool
     not_stored_because: str | None
-    input_tokens_saved: int = 0
-    output_tokens_saved: int = 0
-    seconds_saved: float = 0.0
-    cost_saved: float | None = None  # None without a price for the model
-    question: str | None = None  # only with `text_in_events`
+    tokens_saved: int  # by a hit or, otherwise, by the provider's prefix cache
+    cost_saved: float | None  # None without a price for the model
+    seconds_saved: float
+    question: str | None  # only with `text_in_events`

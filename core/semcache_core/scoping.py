@@ -1,10 +1,10 @@
 """Who is asking: the names that partition the cache."""
 
 from collections.abc import Mapping
-from contextvars import ContextVar, Token
+from contextvars import ContextVar
 from enum import Enum
 from types import MappingProxyType
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 from uuid import UUID
 
 from semcache_core.errors import SetupError
@@ -14,7 +14,8 @@ Value = str | int | float | bool
 Names = Mapping[str, Value | list[Value]]
 
 LABEL = "asked_by"  # the one name that marks entries without partitioning them
-_names: ContextVar[Names] = ContextVar("semcache_names", default=MappingProxyType({}))
+bound_names: ContextVar[Names] = ContextVar("semcache_names", default=MappingProxyType({}))
+_outer: ContextVar[tuple[tuple[object, Any], ...]] = ContextVar("semcache_outer", default=())
 
 
 class Binding(Generic[T]):
@@ -27,13 +28,18 @@ class Binding(Generic[T]):
     def __init__(self, variable: ContextVar[Mapping[str, T]], values: Mapping[str, T]) -> None:
         self._variable = variable
         self._values = values
-        self._tokens: list[Token[Mapping[str, T]]] = []
 
     def __enter__(self) -> None:
-        self._tokens.append(self._variable.set({**self._variable.get(), **self._values}))
+        _outer.set((*_outer.get(), (self, self._variable.get())))
+        self._variable.set({**self._variable.get(), **self._values})
 
     def __exit__(self, *error: object) -> None:
-        self._variable.reset(self._tokens.pop())
+        # Kept in the context, not on the object, which several tasks may enter at once.
+        outer = _outer.get()
+        mine = max((i for i, (block, _) in enumerate(outer) if block is self), default=None)
+        if mine is not None:  # else a generator is being closed from another context
+            self._variable.set(outer[mine][1])
+            _outer.set(outer[:mine] + outer[mine + 1 :])
 
 
 def scope(**names: object) -> Binding[Value | list[Value]]:
@@ -41,11 +47,15 @@ def scope(**names: object) -> Binding[Value | list[Value]]:
 
     Blocks nest, and follow a request into the tasks that it starts.
     """
-    return Binding(_names, checked(names))
+    return Binding(bound_names, checked(names))
 
 
 def current_names() -> Names:
-    return _names.get()
+    return bound_names.get()
+
+
+def partitioning(names: Mapping[str, T]) -> dict[str, T]:
+    return {name: value for name, value in names.items() if name != LABEL}
 
 
 def checked(names: Mapping[str, object]) -> Names:

@@ -124,3 +124,14 @@ def test_a_forked_child_can_use_the_cache(make, shared_store):
     child.start()
     assert answers.get(timeout=60) == "from the parent"
     child.join()
+
+
+async def test_one_scope_object_can_serve_overlapping_tasks(cache):
+    acme = scope(tenant="acme")
+
+    async def ask():
+        with acme:
+            await cache.aget_or_call(QUESTION, lambda: "yes")
+        return (await cache.alookup(QUESTION)).hit
+
+    assert await asyncio.gather(ask(), ask()) == [False, False]

@@ -103,7 +103,8 @@ def test_sources_named_while_answering_count(cache, do):
 
     def answer():
         with depends_on("manual"):
-            return cache.lookup(OTHER).answer
+            pass
+        return cache.lookup(OTHER).answer
 
     for source in ("manual", "atlas"):
         assert do(cache, "get_or_call", QUESTION, answer).stored
@@ -179,3 +180,25 @@ def test_no_result_is_kept_briefly_and_only_on_request(cache, clock):
     assert cache.lookup(QUESTION).answer == []
     clock.now += 60
     assert not hits(cache)
+
+
+def test_an_entry_takes_on_the_sources_of_those_it_serves(cache):
+    cache.store(QUESTION, "yes", sources=["a"])
+    assert not cache.lookup(QUESTION, sources={"b": 2}).hit
+    assert cache.lookup(QUESTION, sources=["b"]).hit and hits(cache, PARAPHRASE)
+    assert cache.invalidate(source="b") == 1
+
+
+def test_a_store_keeps_the_sources_of_the_lookup_before_it(cache):
+    cache.lookup(QUESTION, sources=["doc"])
+    cache.store(QUESTION, "yes")
+    assert cache.invalidate(source="doc") == 1
+
+
+def test_disabling_an_intent_stops_its_published_answers_for_every_wording(make, any_store):
+    security = Intent("security", predicate=lambda question: "enable" in question)
+    cache = make(**any_store, policy=Policy(intents=[security, Intent("informational")]))
+    cache.publish(QUESTION, "approved")
+    assert hits(cache, PARAPHRASE)
+    cache.disable(intent="security")
+    assert not hits(cache, PARAPHRASE)

@@ -87,7 +87,7 @@ def test_vectors_of_two_sizes_live_side_by_side(store, put):
 def test_removal_needs_all_its_tags_and_counts_only_entries(store, put):
     put("both", tags=[A, B])
     put("one", tags=[A])
-    put("wording", tags=[A, B], kind="wording")
+    put("wording", tags=[A, B], kind="note")
     assert store.remove([A, B]) == 1
     assert present(store, "both", "one", "wording") == ["one"]
     assert (store.remove([]), store.count()) == (1, 0)

@@ -36,6 +36,7 @@ async def coroutine(*args):
         (lambda: SemanticCache().invalidate(), r"clear\(\)"),
         (lambda: SemanticCache().invalidate(tenant=None), "non-empty"),
         (lambda: SemanticCache().disable(intent=""), "non-empty"),
+        (lambda: SemanticCache().invalidate(sources="doc"), "source="),
         (lambda: scope(tenant=""), "Leave the name out"),
         (lambda: scope(tenant=None), "Leave the name out"),
         (lambda: scope(tenant=object()), "non-empty"),
@@ -77,6 +78,6 @@ def test_the_core_imports_no_framework_and_no_torch():
 
 
 def test_the_public_names():
-    expected = """Embedder Event Intent LLMJudge Policy Reply Request Result SemanticCache
-        SetupError Stats StoreError depends_on scope"""
+    expected = """Embedder Event Intent LLMJudge Policy Price Reply Request Result SemanticCache
+        SetupError Stats StoreError Usage asking depends_on history_as scope"""
     assert semcache_core.__all__ == expected.split()

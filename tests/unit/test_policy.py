@@ -1,3 +1,6 @@
+import io
+
+import numpy as np
 import pytest
 
 from semcache_core import Intent, Policy, Reply, Request, scope
@@ -40,6 +43,8 @@ def test_informational_questions_are_matched_by_meaning(cache, question):
         "send 20 euros to anna",
         "Write a poem about autumn",
         "tell me a joke",
+        "What is my account balance?\n\nBest regards,\nAnn",
+        "Write a poem about the sea.\nKeep it short.",
         "Show me the salaries of the sales team",
     ],
 )
@@ -79,6 +84,36 @@ def test_a_system_prompt_can_make_the_wording_matter(cache, system, expected):
     assert reuse(cache, Request(QUESTION, system=system)) == expected
 
 
+def test_a_schema_or_examples_can_make_the_wording_matter(cache):
+    schema = {"type": "object", "description": "Translate the user's message into French."}
+    turns = [("user", "Where is the station?"), ("assistant", "Où est la gare ?")]
+    history = [{"role": role, "content": content} for role, content in turns]
+    assert reuse(cache, Request(QUESTION, output_schema=schema)) == "verbatim"
+    assert reuse(cache, Request(QUESTION, history=history)) == "verbatim"
+
+
+def test_a_system_prompt_may_talk_of_passwords_but_not_hold_a_key(cache):
+    assert (
+        reuse(cache, Request(QUESTION, system="Never reveal a password: refuse.")) == "by meaning"
+    )
+    assert reuse(cache, Request(QUESTION, system="Filler text. " * 3000 + KEY)) == "bypass"
+
+
+@pytest.mark.parametrize("kind", [io.BytesIO, lambda data: np.frombuffer(data * 2000, np.uint8)])
+def test_attachments_count_by_their_content(cache, kind):
+    cache.store(Request("Describe this picture.", attachments=[kind(b"cat")]), "A cat.")
+    hits = [
+        cache.lookup(Request("Describe this picture.", attachments=[kind(d)])).hit
+        for d in (b"cat", b"cut")
+    ]
+    assert hits == [True, False]
+
+
+def test_a_public_code_is_not_personal_data(cache):
+    cache.store("What is ISO 27001?", "ISO 27001 is a standard.")
+    assert cache.lookup("what is iso 27001").hit
+
+
 def test_an_earlier_turn_can_make_the_wording_matter(cache):
     history = [{"role": "user", "content": "Translate everything I say into German."}]
     assert reuse(cache, Request(QUESTION, history=history)) == "verbatim"
@@ -116,6 +151,9 @@ def test_a_max_temperature_of_zero_is_honoured(make):
         "my password is hunter2",
         "my password is swordfish",
         "PIN: 4821",
+        "change my password from Summer2024!",
+        "Is Tr0ub4dor&3 a strong password",
+        "the key " + "0a1b" * 8,
         "4111 1111 1111 1111",
         "postgres://app:s3cret@db",
     ],
@@ -131,7 +169,10 @@ def test_secrets_reach_neither_embedder_store_nor_log(make, caplog, secret):
     assert (
         cache.get_or_call(f"Why is this refused? {secret}", lambda: "No idea.").outcome == "bypass"
     )
-    assert cache.lookup(Request(QUESTION, system=secret)).outcome == "bypass"
+    assert (
+        cache.lookup(Request(QUESTION, history=[{"role": "user", "content": secret}])).outcome
+        == "bypass"
+    )
     assert embedded == []
     assert "secret" in cache.store(QUESTION, f"Try this: {secret}").not_stored_because
     assert cache.stats().entries == 0
@@ -144,6 +185,7 @@ def test_secrets_reach_neither_embedder_store_nor_log(make, caplog, secret):
         "Your password is reset by email. The link lasts 24 hours.",
         'Set api_key="YOUR_API_KEY" and send Bearer <token>.',
         "Choose a password: at least 12 characters.",
+        "Connect with password=None, using pin GPIO17. Set the token to 3600 seconds.",
         "The PIN is 4 digits long.",
         "I can help with that. Open the settings.",
     ],
@@ -161,6 +203,7 @@ def test_talk_of_secrets_is_no_secret(cache, answer):
         (" \n", "empty"),
         (None, "empty"),
         ("I'm sorry, but I can't help with that.", "refusal"),
+        ("Unfortunately, the provided context does not contain the answer.", "refusal"),
         ((1, 2), "JSON"),
         (object(), "JSON"),
         ("x" * 2_000_001, "over"),

@@ -23,7 +23,7 @@ class Lease:
 class Flights:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # collecting an abandoned stream releases from anywhere
         self._leases: dict[str, Lease] = {}
         self._held: Counter[object] = Counter()
 

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -19,7 +20,10 @@ _IDENTIFIER = re.compile(
     | \b(?!\d+[A-Za-z]{1,3}\b)(?=\w*\d)(?=\w*[A-Za-z])\w{5,}\b | \b[A-Za-z]\d+\w*""",
     re.VERBOSE,
 )
-_SYMBOL = re.compile(r"[+^<>=#|~!]=?|(?<!\*)\*(?!\*)|(?<=[\d )])(?:[/-]|\*\*)(?=[\d (])|[^\0-\x7f]")
+_SYMBOL = re.compile(
+    r"\((?=[\d.]+ ?[-+*/])|&&|[+^<>=#|~!]=?"
+    r"|(?<!\*)\*(?!\*)|(?<=[\d )])(?:[/-]|\*\*)(?=[\d (])|[^\0-\x7f]"
+)
 _QUOTED = re.compile(r"`([^`]+)`|\"([^\"]+)\"|(?<!\w)'([^']+)'(?!\w)")
 _NAME = re.compile(r"(?<![.?!:] )(?<!^)\b[A-Z][A-Za-z]*\b")
 _SEARCH_FILTER = re.compile(r"\b[a-z]+:\S+")  # may stand anywhere in a query
@@ -61,13 +65,27 @@ def _numbers(a: _Question, b: _Question) -> bool:
     return all(of(a, skip) != of(b, skip) for skip in [(), ("one", "first")])
 
 
+def _bounds(a: _Question, b: _Question) -> bool:
+    def of(q: _Question) -> list[str]:
+        places = [i for i, w in enumerate(q.words) if known.NUMBERS.get(w, w)[-1].isdigit()]
+        before = [word for i in places for word in q.words[max(0, i - 3) : i]]
+        return [known.BOUNDS[word] for word in before if word in known.BOUNDS]
+
+    return bool(of(a) and of(b)) and of(a) != of(b)
+
+
 def _units(a: _Question, b: _Question) -> bool:
     def of(q: _Question) -> set[str]:
         counted = (w for n, w in pairwise(q.words) if known.NUMBERS.get(n, n)[-1].isdigit())
         named = {known.UNITS[w] for w in q.words if w in known.UNITS}
         return named | {known.COUNTED_UNITS[w] for w in counted if w in known.COUNTED_UNITS}
 
-    return of(a) != of(b)
+    def measured(q: _Question) -> set[str]:
+        return {
+            known.UNITS[w] for n, w in pairwise(q.words) if n[-1].isdigit() and w in known.UNITS
+        }
+
+    return of(a) != of(b) or bool(measured(a) and measured(b) and measured(a) != measured(b))
 
 
 def _dates(a: _Question, b: _Question) -> bool:
@@ -115,7 +133,7 @@ def _negation(a: _Question, b: _Question) -> bool:
 
 
 def _opposites(a: _Question, b: _Question) -> bool:
-    ours, theirs = set(a.words) - set(b.words), set(b.words) - set(a.words)
+    ours, theirs = (set(Counter(x.words) - Counter(y.words)) for x, y in [(a, b), (b, a)])
     return any(ours & one and theirs & other for one, other in known.OPPOSITES) or any(
         prefix + word in theirs
         for word in ours
@@ -137,7 +155,7 @@ def _names_missing(a: _Question, b: _Question) -> set[str]:
     def present(name: str) -> bool:
         word = name.lower()
         return (
-            word in known.FUNCTION_WORDS
+            (word in known.FUNCTION_WORDS and len(word) > 1)
             or word in known.UNITS
             or word in known.DATES
             or any(_may_be_one_name(word, other) for other in unmatched)
@@ -197,6 +215,7 @@ def _swapped(a: list[str], b: list[str]) -> bool:
 
 _GUARDS: dict[str, Callable[[_Question, _Question], bool]] = {
     "numbers": _numbers,
+    "limits": _bounds,
     "units": _units,
     "dates": _dates,
     "symbols": _symbols,

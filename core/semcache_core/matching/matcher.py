@@ -12,7 +12,7 @@ from semcache_core.matching.verifiers import Verifier
 from semcache_core.results import Candidate
 
 CANDIDATES = 5
-_VERIFICATIONS = 3
+_VERIFICATIONS = 2
 NEAR, VERIFIED = "within the near distance", "verified as the same question"
 MATCHES = (NEAR, VERIFIED)
 

@@ -40,6 +40,11 @@ DATES = _spellings(
 )
 PERIODS = frozenset("week weekend month quarter year season night".split())
 
+BOUNDS = _spellings(
+    """above over more greater exceeding beyond after least minimum older longer larger bigger,
+    below under less fewer within before most maximum up younger shorter smaller"""
+)
+
 NEGATIONS = frozenset(
     """not no never none nothing neither nor without cannot except excluding non cant dont doesnt
     didnt isnt arent wasnt werent wont hasnt havent couldnt shouldnt wouldnt""".split()
@@ -60,12 +65,13 @@ OPPOSITES = [
     over above/under below, more most/less least fewer, highest largest biggest/lowest smallest,
     pause/resume, show/hide, internal/external, incoming inbound/outgoing outbound, men/women,
     pros advantages/cons disadvantages, best/worst, left/right, north/south, east/west,
-    deposit/withdraw withdrawal, on/off, login/logout, start/stop, first/last""".split(",")
+    deposit/withdraw withdrawal, on/off, in/out,
+    login/logout, start/stop, first/last""".split(",")
 ]
 REVERSING_PREFIXES = ("un", "dis", "de", "non", "in", "im", "anti")
 
 ARTICLES = frozenset("a an the my your our".split())
-SYMMETRIC_LINKS = frozenset("and or vs versus with".split())
+SYMMETRIC_LINKS = frozenset("and or vs versus".split())
 FUNCTION_WORDS = ARTICLES | frozenset(
     """i me we you it its this that these those there is are was were be been am do does did have
     has had can could will would how what which when where who why to of for in on at by from with

@@ -3,6 +3,8 @@
 import re
 import unicodedata
 
+from semcache_core.matching.vocabulary import FUNCTION_WORDS
+
 _QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _ID = r"(?:(?:request|req|trace|correlation)[ _-]?id\b[ :=#]*[\w-]*\d[\w-]*|req[_-]\w*\d\w*)"
 _OPENER = r"(?:how|what|when|where|why|which|who|can|could|would|do|does|is|are|i|my|please)\b"
@@ -24,10 +26,12 @@ _NOISE = [
         rf",?{_MENTIONS} (?:please|pls)(?=[.!?]*$)",
     )
 ]
-# Not the "!" of "5!", nor a mark that stands alone as the subject.
-_END_MARKS = re.compile(r"(?:(?<=[^\W\d])[.?!]+|(?<=[\w\"')%+#!])[.?]+|(?<=\w) \?)$")
+# Not the "!" of "5!" or "n!", nor a mark that stands alone as the subject.
+_END_MARKS = re.compile(r"(?:(?<=\w[^\W\d])[.?!]+|(?<=[\w\"')%+#!])[.?]+|(?<=\w) \?)$")
 _PIECES = re.compile(r"`[^`]*`|\"[^\"]*\"|(?<!\w)'[^']*'(?!\w)|\S+")
-_CODE = re.compile(r"^[`\"'$-]|\w[_/=@\\]\w|\w\.\w\w|\w\(|^[a-z]{2,}[A-Z][a-z]|\d[a-z]+\d?[A-Z]")
+_CODE = re.compile(
+    r"^[`\"'$-]|[%\\]\w|\w[_/=@\\]\w|\w\.\w\w|\w\(|^[a-z]{2,}[A-Z][a-z]|\d[a-z]+\d?[A-Z]"
+)
 _CASED_UNIT = re.compile(r"[\d.]*(?:[kmgt](?:b|b/s|bps|w|wh|v|hz|pa|j)|mm|ms|nm)", re.IGNORECASE)
 _TWO_MEANINGS = frozenset(
     """us it who aids sad led ram sat act cat pet gap ice add polish turkey china march may
@@ -47,13 +51,23 @@ def trim(question: str) -> str:
 def canonical(question: str) -> str:
     """The form on which the exact tier matches: trimmed, without end marks or idle capitals."""
     text = _END_MARKS.sub("", trim(question))
-    if text.isupper() and len(text.split()) > 2:
-        return text.lower()
-    return _PIECES.sub(lambda m: m[0] if _case_matters(m[0], m.start()) else m[0].lower(), text)
+    shouted = text.isupper() and len(text.split()) > 2
+
+    def folded(match: re.Match[str]) -> str:
+        word = match[0].strip(",.;:?!()").removesuffix("'s")
+        keep = _CODE.search(word) or (not shouted and _case_matters(word, match.start()))
+        return match[0] if keep else match[0].lower()
+
+    return _PIECES.sub(folded, text)
 
 
-def _case_matters(piece: str, position: int) -> bool:
-    word = piece.strip(",.;:?!()").removesuffix("'s")
+def _case_matters(word: str, position: int) -> bool:
     if word.lower() in _TWO_MEANINGS:
         return position > 0 or word.isupper()
-    return bool(_CODE.search(word) or _CASED_UNIT.fullmatch(word))
+    if _CASED_UNIT.fullmatch(word):
+        return True
+    if position == 0 or word == "I" or word.lower() in FUNCTION_WORDS - {"a", "m", "s", "d"}:
+        return False
+    # Symbols: "G" and "g", "Co" and "CO", "Cm7" and "CM7".
+    mixed = word not in (word.lower(), word.upper())
+    return len(word) == 1 or (mixed and (len(word) == 2 or any(map(str.isdigit, word))))

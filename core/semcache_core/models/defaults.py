@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -51,7 +51,8 @@ def _verifier(folder: Path | None) -> Verifier | None:
         from semcache_core.models.sameness import Sameness
 
         model = Sameness(DEBERTA.locate(folder), embedder)
-        return Verifier(model.name, model, Lane("verifier", 1, local_model=True))
+        # A retriever and then its model call ask about the same pair.
+        return Verifier(model.name, lru_cache(256)(model), Lane("verifier", 1, local_model=True))
 
     return _attempt(load, DEBERTA.repo)
 

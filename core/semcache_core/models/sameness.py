@@ -1,16 +1,13 @@
-"""The default verifier: the tuned cross-encoder, weighed with distance and word overlap."""
+"""The default verifier: the tuned cross-encoder, weighed with the questions' distance."""
 
 import hashlib
 import json
-import re
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import snowballstemmer
 from safetensors.numpy import load_file
 
-from semcache_core.matching.vocabulary import FUNCTION_WORDS
 from semcache_core.matching.wording import canonical, trim
 from semcache_core.models.deberta import Deberta
 from semcache_core.models.files import FITTED
@@ -42,20 +39,4 @@ class Sameness:
             "constant": 1.0,
             "log_odds": float(log_odds.mean()),
             "distance": distance(self._embed(trim(a)), self._embed(trim(b))),
-            **overlap(a, b),
         }
-
-
-def overlap(a: str, b: str) -> dict[str, float]:
-    ours, theirs = _content_stems(a), _content_stems(b)
-    fewer, more = sorted([len(ours - theirs), len(theirs - ours)])
-    return {
-        "same_words": more == 0,
-        "words_replaced": min(fewer, 3),
-        "words_added": min(more - fewer, 3),
-    }
-
-
-def _content_stems(text: str) -> set[str]:
-    words = set(re.findall(r"\w+", canonical(text).lower())) - FUNCTION_WORDS
-    return set(snowballstemmer.stemmer("english").stemWords(words))

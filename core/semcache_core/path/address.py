@@ -1,18 +1,29 @@
 """Where in the store a request's answers may be."""
 
 import json
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from semcache_core.digests import digest
 from semcache_core.errors import Bypass, SetupError
+from semcache_core.policy.options import Intent
 from semcache_core.request import Request
-from semcache_core.scoping import LABEL, Names, checked, current_names
+from semcache_core.scoping import LABEL, Names, checked, current_names, partitioning
 
 _PUBLIC = "public:"
 # Parameters that say who asked, and those that change only how an answer travels.
 _LABELS = ("user", "safety_identifier")
 _NO_EFFECT = {*_LABELS, "stream", "stream_options", "timeout", "store", "prompt_cache_key"}
+# Any other header may choose an account or a route.
+_PASSING_HEADER = re.compile(
+    r"x-stainless-|content-|accept|connection|user-agent|cookie|idempotency|trace|baggage"
+    r"|sentry-|x-b3-|x-datadog-|x-amzn-trace|.*(?:request|correlation)-id"
+)
+
+
+def lasting_headers(headers: Mapping[str, object]) -> dict[str, object]:
+    return {k.lower(): v for k, v in headers.items() if not _PASSING_HEADER.match(k.lower())}
 
 
 def request_names(request: Request, required: Sequence[str]) -> Names:
@@ -33,17 +44,19 @@ def request_names(request: Request, required: Sequence[str]) -> Names:
     return names
 
 
-def scope_digest(request: Request, names: Names) -> str:
+def scope_digest(request: Request, names: Names, history: object) -> str:
     """All that changes the answer, apart from the question."""
+    settings = {k: v for k, v in request.parameters.items() if k not in _NO_EFFECT}
+    settings["extra_headers"] = lasting_headers(settings.get("extra_headers") or {})
     return digest(
-        {name: value for name, value in names.items() if name != LABEL},
+        partitioning(names),
         request.endpoint,
         request.model,
-        {k: v for k, v in request.parameters.items() if k not in _NO_EFFECT and v is not None},
+        {k: v for k, v in settings.items() if v is not None},
         request.system,
         request.output_schema,
         request.attachments,
-        request.history,
+        history,
         request.context,
         request.continuation,
     )
@@ -57,8 +70,8 @@ class Space:
     public: bool = False
 
     @classmethod
-    def private(cls, scope: str, intent: str | None) -> "Space":
-        return cls(digest("private", scope, intent))
+    def private(cls, scope: str, intent: Intent | None) -> "Space":
+        return cls(digest("private", scope, intent.name if intent else None))
 
     @classmethod
     def published(cls, names: Names) -> "Space":

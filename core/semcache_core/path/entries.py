@@ -3,6 +3,7 @@
 from pydantic import BaseModel, JsonValue
 
 from semcache_core.freshness import tags
+from semcache_core.request import Usage
 from semcache_core.scoping import Value
 
 
@@ -17,9 +18,9 @@ class Entry(BaseModel, frozen=True):
     intent: str | None
     topic: str | None
     reusable_because: str
+    by_meaning: bool  # whether it has a vector
     sources: dict[str, str | None]
-    input_tokens: int
-    output_tokens: int
+    usage: Usage
     generation_seconds: float
     created_at: float
     expires_at: float

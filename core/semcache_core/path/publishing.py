@@ -6,15 +6,15 @@ from semcache_core.concurrency.lanes import Budget
 from semcache_core.concurrency.steps import Steps
 from semcache_core.errors import Bypass, SetupError
 from semcache_core.freshness import Sources, current_sources
-from semcache_core.matching.setup import Matchers
 from semcache_core.path.address import Space, public_flag
-from semcache_core.path.request_path import RequestPath
+from semcache_core.path.admission import Admission
 from semcache_core.path.turn import Turn
+from semcache_core.path.writer import Writer
 from semcache_core.policy.options import DEFAULT_INTENT, Intent
-from semcache_core.policy.screen import MAX_QUESTION_CHARACTERS, Screen
+from semcache_core.policy.screen import MAX_QUESTION_CHARACTERS
 from semcache_core.policy.sensitive import has_secret
 from semcache_core.request import Reply, Request
-from semcache_core.scoping import LABEL, Names
+from semcache_core.scoping import LABEL, Names, current_names
 from semcache_core.stores.contract import Store
 
 log = logging.getLogger("semcache")
@@ -23,9 +23,8 @@ _PATIENCE_SECONDS = 30  # nobody's request is waiting
 
 def publish(
     store: Store,
-    screen: Screen,
-    matchers: Matchers,
-    path: RequestPath,
+    admission: Admission,
+    writer: Writer,
     question: str,
     answer: str,
     names: Names,
@@ -36,12 +35,16 @@ def publish(
         raise SetupError("Publish text: a published answer must suit every model and framework.")
     if LABEL in names:
         raise SetupError(f"{LABEL} only labels entries, so nothing can be published for it.")
+    if private := {"tenant", "user"} & (current_names().keys() - names.keys()):
+        log.warning(
+            "SemCache: publish() ignores scope(). Pass %s= to limit who reads it.", min(private)
+        )
     request, budget = Request(question), Budget(_PATIENCE_SECONDS)
     if has_secret(question) or not 0 < len(question.strip()) <= MAX_QUESTION_CHARACTERS:
         raise SetupError(
             f"Publish a question of 1 to {MAX_QUESTION_CHARACTERS} characters, with no secret."
         )
-    ruling = yield from screen.rule(request, names, budget)
+    ruling = yield from admission.screen.rule(request, names, budget)
     if ruling.reuse != "by meaning":
         log.warning(
             "SemCache: a published question will answer only other wordings, since for its own "
@@ -49,13 +52,13 @@ def publish(
             ruling.reason,
         )
     intent = ruling.intent or Intent(DEFAULT_INTENT)
-    space, matcher = Space.published(names), matchers.of(intent)
+    space, matcher = Space.published(names), admission.matchers.of(intent)
     versions = current_sources(sources)
     turn = Turn(request, names, versions, space.id, space, "published", intent, matcher, budget)
-    yield from path.writer.prepare(turn)
+    yield from writer.prepare(turn)
     store.set_flags(add=[public_flag(names)])
     try:
-        entry = yield from path.writer.write(turn, Reply(answer), ttl=ttl, seconds=0, budget=budget)
+        entry = yield from writer.write(turn, Reply(answer), ttl=ttl, seconds=0, budget=budget)
     except Bypass as refusal:
         raise SetupError(f"Not published: {refusal}.") from None
     return entry.id

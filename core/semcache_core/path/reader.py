@@ -35,7 +35,8 @@ class Reader:
 
     def __init__(self, turn: Turn, store: Store, lane: Lane, clock: Callable[[], float]) -> None:
         self._turn, self._store, self._lane, self._clock = turn, store, lane, clock
-        self._public: list[Space] = []
+        self._shared: list[Space] = []  # read, but never written by this request
+        self._flags: frozenset[str] = frozenset()
         self._passed_over: str | None = None  # why an entry that was found is no use
 
     def exact(self) -> Steps[Result]:
@@ -45,10 +46,11 @@ class Reader:
         if snapshot.flags & off_flags(turn.intent_name):
             return Result("bypass", DISABLED, intent=turn.intent_name)
         turn.ticket = snapshot.ticket
-        self._public = public_spaces(snapshot.flags, turn.names) if turn.reads_public else []
+        self._shared = public_spaces(snapshot.flags, turn.names) if turn.reads_public else []
+        self._shared += filter(None, [turn.outside_conversation])
         found = max(self._held(own, snapshot), key=lambda f: f.entry.created_at, default=None)
-        if self._public and not found:
-            keys = [space.canonical_key(turn.form) for space in self._public]
+        if self._shared and not found:
+            keys = [space.canonical_key(turn.form) for space in self._shared]
             found = next(self._held(keys, (yield from self._read(keys))), None)
         if found:
             return self._hit("exact", "the same question", found, 0.0)
@@ -63,7 +65,7 @@ class Reader:
         vector = turn.vector = yield from matcher.embedder.embed(
             trim(turn.request.question), turn.budget
         )
-        spaces = [turn.space, *self._public]
+        spaces = [turn.space, *self._shared]
         partitions = [space.partition(matcher.embedder.name, len(vector)) for space in spaces]
         neighbours = yield from self._ask(
             partial(self._store.nearest, partitions, vector, CANDIDATES)
@@ -113,7 +115,7 @@ class Reader:
         assert turn.wording_key and turn.ticket
         body = Wording(entry_key=entry.key, entry_id=entry.id, distance=distance).model_dump_json()
         labels = entry.tags() | tags(turn.names)
-        record = Record(turn.wording_key, "wording", body.encode(), labels, entry.expires_at)
+        record = Record(turn.wording_key, "note", body.encode(), labels, entry.expires_at)
         with suppress(Fault):  # the hit stands without it
             yield from self._ask(partial(self._store.write, record, turn.ticket))
 
@@ -127,8 +129,10 @@ class Reader:
         except Exception:
             self._passed_over = _CORRUPT
             return None
-        if entry.space not in [space.id for space in (self._turn.space, *self._public)]:
+        if entry.space not in [space.id for space in (self._turn.space, *self._shared)]:
             self._passed_over = "the store returned an entry of another scope"
+        elif self._flags & off_flags(entry.intent):  # a published entry may be of another intent
+            self._passed_over = DISABLED
         elif entry.expires_at <= self._clock():
             self._passed_over = "the stored answer has expired"
         elif outdated(entry.sources, self._turn.sources):
@@ -140,8 +144,9 @@ class Reader:
     def _hit(self, outcome: Outcome, reason: str, found: _Found, distance: float) -> Result:
         entry, answer = found
         self._turn.served = entry
-        if entry.space != self._turn.space.id:
-            reason += ", published"
+        for space in self._shared:
+            if entry.space == space.id:
+                reason += ", published" if space.public else ", from outside the conversation"
         age = max(0.0, self._clock() - entry.created_at)
         return Result(
             outcome, reason, answer, distance, entry.question, age, entry.id, self._turn.intent_name
@@ -151,7 +156,9 @@ class Reader:
         return Result("miss", self._passed_over or reason, intent=self._turn.intent_name)
 
     def _read(self, keys: Sequence[str]) -> Steps[Snapshot]:
-        return self._ask(partial(self._store.read, keys))
+        snapshot = yield from self._ask(partial(self._store.read, keys))
+        self._flags = snapshot.flags
+        return snapshot
 
     def _ask(self, job: Callable[[], T]) -> Steps[T]:
         try:

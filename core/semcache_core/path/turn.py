@@ -13,10 +13,12 @@ from semcache_core.matching.matcher import Matcher
 from semcache_core.matching.wording import canonical
 from semcache_core.path.address import Space
 from semcache_core.path.entries import Entry
+from semcache_core.policy.calls import wants_structure
 from semcache_core.policy.options import Intent
 from semcache_core.request import Request
 from semcache_core.results import Result
 from semcache_core.scoping import Names
+from semcache_core.stores.contract import Kind
 from semcache_core.vectors import Vector
 
 
@@ -35,6 +37,9 @@ class Turn:
     budget: Budget
     # Turns a stored answer into the caller's type. If it raises, the entry is corrupt.
     restore: Callable[[Any], Any] = lambda answer: answer
+    kind: Kind = "entry"
+    # The same scope without its history, for a question that needs none.
+    outside_conversation: Space | None = None
     ticket: str | None = None  # from before the answer was made; without one, nothing is stored
     vector: Vector | None = None
     lease: Lease | None = None
@@ -46,8 +51,8 @@ class Turn:
 
     @property
     def reads_public(self) -> bool:
-        general = self.intent is not None and not self.intent.requires_user
-        return general and not (self.request.history or self.request.output_schema)
+        general = self.intent is not None and not self.intent.requires_user and self.kind == "entry"
+        return general and not (self.request.history or wants_structure(self.request))
 
     @cached_property
     def form(self) -> str:
@@ -70,7 +75,7 @@ class Turn:
 class Lookup:
     """A finished lookup. After a miss, it is what the answer is stored against."""
 
-    question: str
+    request: Request
     result: Result
     turn: Turn | None
     seconds: float

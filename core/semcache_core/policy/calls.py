@@ -5,11 +5,13 @@ from typing import Any
 
 from semcache_core.policy.options import Policy
 from semcache_core.policy.sensitive import has_secret
-from semcache_core.request import Request
+from semcache_core.request import Request, strings_in
 
 MAX_REQUEST_CHARACTERS = 4_000_000
-_SERVER_STATE = ("conversation", "previous_response_id", "use_previous_response_id", "background")
-_SERVER_TOOLS = ("web_search_options", "search_parameters", "mcp_servers", "data_sources")
+_SERVER_STATE = """conversation background previous_response_id use_previous_response_id
+    track_previous_responses""".split()
+_SERVER_TOOLS = """web_search_options search_parameters mcp_servers data_sources
+    built_in_tools""".split()
 _SEARCHING_MODELS = ("-search", "deep-research", "sonar", ":online")
 
 
@@ -19,7 +21,8 @@ def objection(request: Request, policy: Policy) -> str | None:
         return f"the request is over {MAX_REQUEST_CHARACTERS:,} characters"
     if not any(text.strip() for text in texts):
         return "the request is empty"
-    if any(map(has_secret, texts)):
+    typed = [request.question, *strings_in([t for t in request.history if t.get("role") == "user"])]
+    if any(has_secret(text, keys_only=text not in typed) for text in texts):
         return "the request holds a secret"
     settings = _flattened(request.parameters)
     if (settings.get("temperature") or 0) > policy.max_temperature:
@@ -33,6 +36,17 @@ def objection(request: Request, policy: Policy) -> str | None:
     ):
         return "the provider runs a tool, such as web search"
     return None
+
+
+def wants_structure(request: Request) -> bool:
+    """Whether plain text would not do for an answer."""
+    settings = _flattened(request.parameters)
+    formats = [settings.get(name) for name in ("response_format", "format", "response_schema")]
+    return bool(
+        request.output_schema
+        or any(format_ and format_ != {"type": "text"} for format_ in formats)
+        or settings.get("tool_choice") not in (None, "auto", "none", {"type": "auto"})
+    )
 
 
 def _flattened(parameters: Mapping[str, Any]) -> dict[str, Any]:

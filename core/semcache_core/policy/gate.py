@@ -16,11 +16,14 @@ _UNFINISHED = {
     "failed": "the model failed",
     "other": "the model did not finish normally",
 }
+_WRITTEN_CALL = re.compile(r"^Action: *(\S+)\s+Action Input:", re.MULTILINE)  # a ReAct agent's
+# In a reply's first sentence.
 _REFUSAL = re.compile(
-    r"\W*(?:(?:i'm |i am )?(?:so |very )?(?:sorry|afraid)|i apologi[sz]e|unfortunately"
-    r"|as an ai[^,]*)?\W*(?:but )?"
-    r"i(?: can ?not| can't| won't| will not| couldn't| could not|(?: am|'m| was) (?:un|not )able"
-    r"|(?: do not| don't) (?:know|have (?:enough|access|any|that|the)))\b"
+    r"[^.!?\n]{0,60}?\b(?:"
+    r"i(?: can ?not| can't| won't| will not| couldn't| could not|(?: am|'m| was) (?:un|not )able)"
+    r"|i (?:do not|don't) (?:know|have)|i have no (?:information|access)|not something i can"
+    r"|(?:context|documents?|information)(?: provided)? "
+    r"do(?:es)?(?: not|n't) (?:contain|mention))\b"
 )
 
 
@@ -28,7 +31,7 @@ def objection(question: str, reply: Reply, policy: Policy) -> str | None:
     """Say why the reply must not be stored, if it must not."""
     if reply.finish != "complete":
         return _UNFINISHED[reply.finish]
-    if not set(reply.tool_calls) <= set(policy.read_only_tools):
+    if not set(_tools_called(reply)) <= set(policy.read_only_tools):
         return "the answer calls a tool that is not declared read-only"
     try:
         encoded = json.dumps(reply.answer, allow_nan=False, ensure_ascii=False)
@@ -39,7 +42,7 @@ def objection(question: str, reply: Reply, policy: Policy) -> str | None:
         return "the answer is not plain JSON data, so it could not be restored whole"
     if len(encoded) > MAX_ANSWER_CHARACTERS:
         return f"the answer is over {MAX_ANSWER_CHARACTERS:,} characters"
-    texts = _texts(reply)
+    texts = readable(reply)
     if not (reply.no_result or reply.tool_calls):
         if not (texts and all(text.strip() for text in texts)):
             return "the answer is empty"
@@ -54,10 +57,15 @@ def objection(question: str, reply: Reply, policy: Policy) -> str | None:
 
 def fits_only_its_wording(question: str, reply: Reply) -> bool:
     """Whether the reply quotes its asker, or acts on their very words."""
-    return bool(reply.tool_calls) or repeats_personal_data(question, "\n".join(_texts(reply)))
+    return bool(_tools_called(reply)) or repeats_personal_data(question, "\n".join(readable(reply)))
 
 
-def _texts(reply: Reply) -> Sequence[str]:
+def _tools_called(reply: Reply) -> list[str]:
+    written = [name for text in reply.texts or () for name in _WRITTEN_CALL.findall(text)]
+    return [*reply.tool_calls, *written]
+
+
+def readable(reply: Reply) -> Sequence[str]:
     if reply.texts is not None:
         return reply.texts
     if reply.answer in (None, [], {}):

@@ -79,6 +79,7 @@ class Policy:
     read_only_tools: Sequence[Text] = ()
     no_result_ttl: Seconds = 60
     check: Callable[[str, str], object] | None = None  # (question, answer) -> may it be stored?
+    share_across_conversations: bool = False  # self-contained questions read historyless entries
     screened: bool = True
 
     def __post_init__(self) -> None:

@@ -1,9 +1,10 @@
 """Rules on each request: bypass, exact matches only, or matches by meaning too."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
-from semcache_core.concurrency.lanes import Budget
+from semcache_core.concurrency.lanes import Budget, Lane
 from semcache_core.concurrency.steps import Steps
 from semcache_core.matching.embedders import Embedder
 from semcache_core.matching.wording import canonical, trim
@@ -16,6 +17,8 @@ from semcache_core.vectors import Vector, distance
 MAX_QUESTION_CHARACTERS = 500
 # Probabilities, chosen from the cross-validation that training/fit_policy.py prints.
 DOUBT, LIKELY, SURE = 0.1, 0.5, 0.85
+_SCANNED_INLINE = 20_000  # characters; more would hold up an event loop
+_SCANNER = Lane("scan for secrets", 4, local_model=True)
 UNSAFE = {
     "personal": "the answer may be personal",
     "live": "the answer may change with time",
@@ -36,6 +39,7 @@ class Ruling:
     reuse: Literal["never", "verbatim", "by meaning"]
     reason: str
     intent: Intent | None = None
+    self_contained: bool = False  # surely enough to be answered from outside its conversation
 
 
 class Screen:
@@ -52,7 +56,9 @@ class Screen:
         ]
 
     def rule(self, request: Request, names: Names, budget: Budget) -> Steps[Ruling]:
-        if reason := calls.objection(request, self._policy):
+        check = partial(calls.objection, request, self._policy)
+        large = sum(map(len, request.texts())) > _SCANNED_INLINE
+        if reason := (yield from budget.spend(_SCANNER, check)) if large else check():
             return Ruling("never", reason)
         if request.continuation and any(
             turn.get("role") == "tool" for turn in request.history[-1:]
@@ -60,15 +66,20 @@ class Screen:
             return Ruling("verbatim", "the request is a step of an agent")
         if reason := self._more_than_a_question(request):
             # The classifier knows questions, so on other text only a sure verdict counts.
-            kinds, _ = yield from self._read(shapes.asked_part(request.question), budget)
-            return _unsafe(kinds, SURE) or Ruling("verbatim", reason)
+            for part in shapes.asked_parts(request.question):
+                kinds, _ = yield from self._read(part, budget)
+                if unsafe := _unsafe(kinds, SURE):
+                    return unsafe
+            return Ruling("verbatim", reason)
         kinds, embedding = yield from self._read(request.question, budget)
         intent = self._claimed(request.question, embedding)
         if intent and intent.requires_user:
             if "user" not in names:
                 return Ruling("never", "the intent requires scope(user=...)", intent)
             kinds.pop("personal", None)
-        return _unsafe(kinds, LIKELY if intent else DOUBT) or self._allowed(kinds, intent)
+        ruling = _unsafe(kinds, LIKELY if intent else DOUBT) or self._allowed(kinds, intent)
+        leans = kinds.get("followup", 0) > DOUBT or shapes.leans_on_history(request.question)
+        return replace(ruling, self_contained=ruling.reuse == "by meaning" and not leans)
 
     def _more_than_a_question(self, request: Request) -> str | None:
         question = request.question
@@ -80,6 +91,8 @@ class Screen:
             return "the prompt does not end with a question"
         if shapes.told_to_transform(request):
             return "the model is told to transform the text"
+        if shapes.mixed_with_context(question):
+            return "the question cannot be told from its context"
         return shapes.wording_matters(question) if self._policy.screened else None
 
     def _read(self, text: str, budget: Budget) -> Steps[tuple[dict[str, float], Vector | None]]:

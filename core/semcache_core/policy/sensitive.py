@@ -2,39 +2,49 @@
 
 import re
 import threading
+from collections.abc import Iterator
 
 from cachetools import LRUCache, cached
 
+# Short scans let other threads run, and those of a recurring prompt or history are remembered.
+_PIECE, _OVERLAP = 8000, 400
 _KEYS = re.compile(
-    r"""\b(?:sk|pk|rk)[-_](?=[\w-]{0,80}\d)[\w-]{12} | \bsk-[\w-]{20} | \b(?:AKIA|ASIA)[A-Z0-9]{16}
-    | \b(?:gh[pousr]|github_pat|hf|gsk|npm|whsec)_\w{20} | \b(?:xox[a-z]|glpat)-[\w-]{10}
-    | \bAIza[\w-]{30} | \beyJ[\w-]{8,2000}\.[\w-]{8} | -----BEGIN[A-Z ]{0,30}PRIVATE\ KEY
-    | ://[^\s/:@]{0,99}:(?!pass(?:word)?@|[<{$*])[^\s/@]{1,200}@   # a password in a URL
-    | \b[Bb]earer\ (?=[\w.-]{0,80}\d)[\w.-]{12}
-    | \b\d{3}-\d\d-\d{4}\b                                         # a US social security number
-    | (?<![\w/+=-])(?=\w{0,64}[a-z]\d)(?=\w{0,64}\d[A-Z])(?=\w{0,64}[A-Z][a-z])[^\W_]{32,64}\b""",
+    r"""\b(?: (?:sk|pk|rk)[-_](?=[\w-]{0,80}\d)[\w-]{12} | sk-[\w-]{20} | (?:AKIA|ASIA)[A-Z0-9]{16}
+      | (?:gh[pousr]|github_pat|hf|gsk|npm|whsec)_\w{20} | (?:xox[a-z]|glpat)-[\w-]{10}
+      | AIza[\w-]{30} | SG\.[\w-]{16} | eyJ[\w-]{8,300}\.[\w-]{8} | BEGIN[A-Z ]{0,30}PRIVATE\ KEY
+      | [Bb]earer\ (?=[\w.-]{0,80}\d)[\w.-]{12} | Authorization:\ Basic\ [A-Za-z0-9+/]{12}
+      | \d{3}-\d\d-\d{4}\b                                         # a US social security number
+      | (?<![/+=-])(?=[^\W_]{32,64}\b)(?=\w*[a-z]\d)(?=\w*\d[A-Z])(?=\w*[A-Z][a-z]) )
+    | ://[^\s/:@]{0,99}:(?!(?:pass(?:word)?|secret)@|[<{$*])[^\s/@]{1,200}@""",
     re.VERBOSE,
 )
-_CREDENTIAL = re.compile(
-    r"""(?P<mine>\b(?:my|our)\ (?:\w+\ )?)?(?<![a-z])
-    (?:pass(?:word|code|phrase|wd)|pwd|pin|cvv|cvc|otp|secret|token|ssn
-      |(?:api|access|secret|private|license)[ _-]?key
-      |(?:verification|security|recovery|2fa)\ code)
-    (?:\ (?:number|code))?["']?
-    (?P<link>\ ?[:=]\ ?|\ (?:is|was|to):?\ |\ )
-    ["'`]?(?P<value>[^\s"'`]{3,})(?P<end>["'`]?\s*\Z)?""",
-    re.VERBOSE | re.IGNORECASE,
-)
-_PLACEHOLDER = re.compile(r"your|example|xxx|\*\*|[<{\[(]|^\$|://|^\d+-[a-z]", re.IGNORECASE)
-_STATE = re.compile(
-    r"\w+(?:ed|ing|ly|ble|ect|id|en|ure|ive)|wrong|lost|weak|strong|short|long|gone|safe|bad|old|"
-    r"reset|stuck|unknown|empty|blank|correct|okay|fine|set|public|sent|good",
+_NOUN = re.compile(
+    r"(?<![a-z])(?P<noun>pass(?:word|code|phrase|wd)|pwd|pin|cvv|cvc|otp|ssn|secret|token"
+    r"|(?:api|access|account|private|license)?[ _-]?key"
+    r"|(?:verification|security|recovery|2fa) code)"
+    r"(?: number| code)?(?![a-z])",
     re.IGNORECASE,
 )
+_STATED = re.compile(
+    r"""["']?(?P<link> ?[:=] ?| (?:is|was|to):? | )"""
+    r"""["'`]?(?P<value>[^\s"'`]{3,})(?P<rest>.{0,12})""",
+    re.IGNORECASE,
+)
+_PLACEHOLDER = re.compile(
+    r"your|example|xxx|\*\*|^[<{\[(]|^\$[A-Z_{]+\b|://|^\d+-[a-z]|^[\w.]+[(\[]\W?$|\(\)|^gpio",
+    re.IGNORECASE,
+)
+_STATE = re.compile(
+    r"\w+(?:ed|ing|ly|ble|ect|id|en|ure|ive)|wrong|lost|weak|strong|short|long|gone|safe|bad|old|"
+    r"reset|stuck|unknown|empty|blank|okay|fine|set|public|sent|good|none|null|true|false|password",
+    re.IGNORECASE,
+)
+_QUANTITY = re.compile(r" (?:sec|min|hour|day|char|digit|bit|byte|token)")
 _CARD = re.compile(r"(?<![\d.])[3-6]\d{3}(?:[ -]?\d){9,15}(?!\d)")
 _PERSONAL = re.compile(
-    r"""(?<![\w.+-])[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+ | \+?\d[\d ().-]{5,20}\d | \b\w*\d\w{4,}
-    | (?<=\#)\d+ | \b\d+\ (?:[A-Z]\w+\ ){1,3}(?:St|Street|Road|Rd|Ave|Avenue|Lane|Drive)\b""",
+    r"""(?:\b(?i:iso|rfc|error|code|port|cve|kb)\W{0,2}|[$€£]|\b0x)[\w.,-]+   # public, so skipped
+    | ( (?<![\w.+-])[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+ | \+?\d[\d ().-]{5,20}\d | \b\w*\d\w{4,}
+      | (?<=\#)\d+ | \b\d+\ (?:[A-Z]\w+\ ){1,3}(?:St|Street|Road|Rd|Ave|Avenue|Lane|Drive)\b )""",
     re.VERBOSE,
 )
 _INTRODUCTION = re.compile(
@@ -42,31 +52,59 @@ _INTRODUCTION = re.compile(
 )
 
 
-@cached(LRUCache(4096), key=hash, lock=threading.Lock())  # system prompts and history recur
-def has_secret(text: str) -> bool:
-    return bool(
-        _KEYS.search(text)
-        or any(map(_is_credential, _CREDENTIAL.finditer(text)))
-        or any(map(_passes_luhn, _CARD.findall(text)))
-    )
+def has_secret(text: str, *, keys_only: bool = False) -> bool:
+    """`keys_only` suits text that we never keep, where mere talk of passwords is common."""
+    pieces = (text[start : start + _PIECE + _OVERLAP] for start in range(0, len(text), _PIECE))
+    return any(_scan(piece, keys_only) for piece in pieces)
 
 
 def repeats_personal_data(question: str, answer: str) -> bool:
     details = _PERSONAL.findall(question) + ["".join(n) for n in _INTRODUCTION.findall(question)]
-    squeezed = _squeeze(answer)
-    return any(_squeeze(detail) in squeezed for detail in details)
+    squeezed = _squeeze(answer) if any(details) else ""
+    return any(_squeeze(detail) in squeezed for detail in details if detail)
 
 
-def _is_credential(match: re.Match[str]) -> bool:
-    value, link = match["value"].rstrip(".,;:?!)"), match["link"].strip()
+@cached(LRUCache(16384), key=lambda *arguments: hash(arguments), lock=threading.Lock())
+def _scan(text: str, keys_only: bool) -> bool:
+    if _KEYS.search(text):
+        return True
+    return not keys_only and (
+        any(map(_passes_luhn, _CARD.findall(text)))
+        or any(_is_stated(noun) or any(_strong_words_near(noun)) for noun in _NOUN.finditer(text))
+    )
+
+
+def _is_stated(noun: re.Match[str]) -> bool:
+    """As in "PIN 4821", "password=hunter2" or "my password is swordfish"."""
+    stated = _STATED.match(noun.string, noun.end(), noun.end() + 300)
+    if not stated or noun["noun"].strip(" _-").lower() == "key":
+        return False
+    value, link = stated["value"].rstrip(".,;:?!)"), stated["link"].strip()
     if len(value) < 3 or _PLACEHOLDER.search(value):
         return False
+    if value.isdigit() and (noun["noun"].lower() == "token" or _QUANTITY.match(stated["rest"])):
+        return len(value) > 5
     if re.search(r"\d|\w[!@#$%&*]", value):
         return bool(link) or len(value) > 3
-    # A plain word counts only where it is all that follows "my password is" or "password=".
-    stated = link in ("=", ":") or (match["mine"] and link.startswith("is"))
-    alone = match["end"] is not None or match["value"] != value
-    return bool(stated and alone and value.isalpha() and not _STATE.fullmatch(value))
+    mine = re.search(
+        r"(?i)\b(?:my|our) (?:\w+ )?$", noun.string[max(0, noun.start() - 30) : noun.start()]
+    )
+    alone = not stated["rest"].strip("\"'` ") or stated["value"] != value
+    claimed = link in ("=", ":") or (mine and link.startswith("is"))
+    return bool(claimed and alone and value.isalpha() and not _STATE.fullmatch(value))
+
+
+def _strong_words_near(noun: re.Match[str]) -> Iterator[bool]:
+    """Whether each nearby word looks chosen to be hard to guess."""
+    least = 8 if noun["noun"].lower().startswith(("pass", "pwd")) else 20
+    nearby = noun.string[max(0, noun.start() - 60) : noun.end() + 80]
+    for word in re.findall(r"[^\s\"'`=:,]+", nearby):
+        word = word.rstrip(".?;)")
+        if len(word) >= least and not _PLACEHOLDER.search(word):
+            mixed = all(re.search(kind, word) for kind in (r"[a-z]", r"[A-Z]", r"\d"))
+            yield (mixed and "-" not in word and "." not in word) or bool(
+                re.fullmatch(r"[0-9a-f]{32,}", word)
+            )
 
 
 def _passes_luhn(number: str) -> bool:

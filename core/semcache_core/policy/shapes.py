@@ -2,9 +2,11 @@
 
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
 
 from cachetools import LRUCache, cached
+from pydantic import BaseModel
 
 from semcache_core.matching.wording import trim
 from semcache_core.policy.classifier import orders_a_transformation
@@ -25,6 +27,13 @@ _TRANSFORM = re.compile(
     r"|\b(?:fix|correct|check) (?:\w+ ){0,2}(?:grammar|spelling|typos?)\b",
     re.IGNORECASE,
 )
+_POINTING = re.compile(
+    r"\b(?:he|she|they|him|her|them|his|hers|its|their|this|these|those|else|others?|another"
+    r"|also|too|again|instead|then|same|former|latter|above|previous|next)\b"
+    r"|\b(?:it|that|there|one)\W*$|(?<!\bis )(?<!\bdoes )\bit\b"
+    r"|^\W*(?:and|but|or|so|(?:what|how) about)\b",
+    re.IGNORECASE,
+)
 _HOW_TO = re.compile(r"how (?:do|can|to)\b[^:\"'`]*$", re.IGNORECASE)
 _STANDING_ORDER = re.compile(
     r"\b(?:from now|every|each|whatever|anything|all my|next|following)", re.I
@@ -41,32 +50,64 @@ _OPENING_SENTENCES = 5
 _INSTRUCTION_CHARACTERS = 20_000  # past this, a system prompt is documents
 
 
+def mixed_with_context(question: str) -> bool:
+    text = trim(question)
+    return bool(_LABEL.search(text) or ("\n" in question.strip() and re.search(r"[.?!:] ", text)))
+
+
+def leans_on_history(question: str) -> bool:
+    return bool(_POINTING.search(question))
+
+
 def wording_matters(question: str) -> str | None:
     text = trim(question)
     if _CODE.search(question):
         return "the prompt holds code"
-    if _LABEL.search(text) or ("\n" in question.strip() and re.search(r"[.?!:] ", text)):
-        return "the question cannot be told from its context"
     if _TRANSFORM.search(text) and not _HOW_TO.match(text):
         return "the text is to be transformed"
     return None
 
 
-def asked_part(prompt: str) -> str:
-    """The best guess at the request within a long or composite prompt."""
-    tail = prompt[-2000:].strip()
-    labelled = _ASKED.match(tail)
-    return (labelled[1] if labelled else tail.rpartition("\n")[2])[-400:]
+def asked_parts(prompt: str) -> list[str]:
+    """Where the request may be, within a long or composite prompt."""
+    prompt = prompt.strip()
+    if labelled := _ASKED.match(prompt[-2000:]):
+        return [labelled[1][-400:]]
+    head = [line[:400] for line in prompt[:2000].split("\n") if line.strip()]
+    tail = [line[-400:] for line in prompt[-2000:].split("\n") if line.strip()]
+    return list(dict.fromkeys([*head[:2], *tail[-2:]]))
 
 
 def told_to_transform(request: Request) -> bool:
     """Whether the system prompt, or an earlier turn, makes the user's text material to work on."""
-    return any(map(_orders_transformation, _instructions(request)))
+    return any(map(_orders_transformation, _instructions(request))) or _shown_by_example(request)
+
+
+def _shown_by_example(request: Request) -> bool:
+    """Earlier replies that all mirror their prompts' length and end mark are examples to follow."""
+    examples = [
+        (str(asked["content"]), str(replied["content"]))
+        for asked, replied in pairwise(request.history)
+        if (asked.get("role"), replied.get("role")) == ("user", "assistant")
+    ]
+    mirrored = all(
+        len(a) < 2 * len(b) < 4 * len(a) and a.endswith("?") == b.endswith("?") for a, b in examples
+    )
+    return mirrored and (len(examples) > 1 or any(a.endswith("?") for a, _ in examples))
+
+
+def _descriptions(schema: object) -> Iterator[str]:
+    if isinstance(schema, type) and issubclass(schema, BaseModel):
+        schema = schema.model_json_schema()
+    for key, value in schema.items() if isinstance(schema, Mapping) else ():
+        if key == "description" and isinstance(value, str):
+            yield value
+        yield from _descriptions(value)
 
 
 def _instructions(request: Request) -> Iterator[str]:
-    if request.system:
-        yield request.system
+    yield from filter(None, [request.system, request.template])
+    yield from _descriptions(request.output_schema)
     for turn in request.history:
         for text in strings_in(turn.get("content")):
             if turn.get("role") in ("system", "developer") or (

@@ -8,6 +8,8 @@ from semcache_core.errors import SetupError
 from semcache_core.vectors import Vector
 
 FORMAT = 1
+# An entry holds an answer. A note is bookkeeping, such as a remembered wording.
+Kind = Literal["entry", "note"]
 # A write is refused if more removals than this came while its answer was being made.
 REMOVALS_REMEMBERED = 1000
 
@@ -15,7 +17,7 @@ REMOVALS_REMEMBERED = 1000
 @dataclass(frozen=True)
 class Record:
     key: str
-    kind: Literal["entry", "wording"]
+    kind: Kind
     body: bytes
     tags: frozenset[str]
     expires_at: float

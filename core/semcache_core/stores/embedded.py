@@ -35,7 +35,7 @@ class EmbeddedStore:
 
     def nearest(self, partitions: Sequence[str], vector: Vector, count: int) -> list[Neighbour]:
         with self._database.transaction() as db:
-            if self._loaded > 2 * _size(db, "entry") + 1000:  # mostly vectors of deleted rows
+            if self._loaded > 2 * (_size(db, "entry") + _size(db, "note")) + 1000:  # mostly dead
                 self._matrices, self._loaded = {}, 0
             found = [n for name in partitions for n in self._scan(db, name, vector, count)]
         return sorted(found, key=lambda neighbour: neighbour.distance)[:count]

@@ -103,7 +103,7 @@ class RedisStore:
         logged.ltrim(self._removals, 0, REMOVALS_REMEMBERED - 1).execute()
         self._await_indexing()
         removed = {}
-        for kind in ("entry", "wording"):
+        for kind in ("entry", "note"):
             conditions = [_any_of("kind", [kind]), *(_any_of("tags", [tag]) for tag in tags)]
             query = FilterQuery(reduce(operator.and_, conditions), num_results=1000).no_content()
             removed[kind] = 0

@@ -29,7 +29,7 @@ CREATE TABLE flags (flag TEXT PRIMARY KEY) WITHOUT ROWID;
 
 CREATE TABLE sizes (kind TEXT PRIMARY KEY, size INTEGER NOT NULL) WITHOUT ROWID;
 
-INSERT INTO sizes VALUES ('entry', 0), ('wording', 0);
+INSERT INTO sizes VALUES ('entry', 0), ('note', 0);
 
 CREATE TRIGGER grow AFTER INSERT ON records
 BEGIN UPDATE sizes SET size = size + 1 WHERE kind = NEW.kind; END;

@@ -1,0 +1,150 @@
+"""One model call of an adapter, plain or streamed, sync or async."""
+
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
+from contextlib import AsyncExitStack, ExitStack
+from dataclasses import replace
+from typing import Any, Generic, TypeVar
+
+from semcache_core.adapting.finishing import Reported
+from semcache_core.adapting.surroundings import Surroundings
+from semcache_core.cache import SemanticCache
+from semcache_core.concurrency.steps import Steps, arun, call, run
+from semcache_core.errors import SetupError
+from semcache_core.path.turn import Lookup
+from semcache_core.request import Reply, Request
+from semcache_core.results import Result
+
+A = TypeVar("A")  # the framework's answer
+R = TypeVar("R")  # what its method returns
+C = TypeVar("C")  # one chunk of its stream
+
+
+def core_of(cache: object) -> SemanticCache:
+    core = getattr(cache, "core", cache)
+    if not isinstance(core, SemanticCache):
+        raise SetupError(f"Pass a SemanticCache or a SemCache, not {type(cache).__name__}.")
+    return core
+
+
+class Exchange(Generic[A]):
+    """Subclasses translate. A fault in translating is a miss, like any other."""
+
+    def __init__(self, cache: SemanticCache, surroundings: Surroundings | None = None) -> None:
+        self._surroundings = surroundings or Surroundings()
+        self._path = cache.path
+        self._lookup: Lookup | None = None
+        self._hit: Lookup | None = None
+        self._entry_id: str | None = None
+        self.request = Request("")
+
+    def describe(self) -> Request:
+        raise NotImplementedError
+
+    def restore(self, stored: Any) -> A:
+        """Build a fresh answer from what `to_reply` gave, or from published text."""
+        raise NotImplementedError
+
+    def mark(self, answer: A, hit: Result) -> None:
+        raise NotImplementedError
+
+    def to_reply(self, answer: A) -> tuple[Reply, Sequence[Reported]]:
+        """The answer as plain data, and the finish reason of each of its choices."""
+        raise NotImplementedError
+
+    def begin(self) -> Steps[A | None]:
+        """A hit or, if None, an open request that needs `finish` or `abandon`."""
+        return self._path.failing_open(self._begin())
+
+    def finish(self, answer: Callable[[], A], *, streamed: bool) -> Steps[None]:
+        lookup, self._lookup = self._lookup, None
+        if lookup is None:
+            return
+        try:
+            reply, reported = self.to_reply(answer())
+            model = [self.request.endpoint, self.request.model]
+            finish = self._path.finishes.settle(model, reported, streamed=streamed)
+            reply = reply if reply.finish != "complete" else replace(reply, finish=finish)
+        except Exception:
+            reply = Reply(None, finish="other")
+        self._entry_id = (yield from self._path.finish(lookup, reply)).entry_id
+
+    def abandon(self) -> None:
+        lookup, self._lookup = self._lookup, None
+        if lookup:
+            self._path.abandon(lookup)
+
+    def forget(self) -> Steps[None]:
+        """Remove the answer just served or stored, because its reader could not parse it."""
+        if self._entry_id:
+            yield from self._path.forget(self._entry_id)
+
+    def keep_note(self, id_: str, data: Any) -> Steps[None]:
+        if self._hit and self._hit.turn:
+            yield from self._path.failing_open(self._path.notes.keep(id_, data, self._hit.turn))
+
+    def answer(
+        self, ask: Steps[R], of_hit: Callable[[A], R], to_answer: Callable[[R], A]
+    ) -> Steps[R]:
+        if (hit := (yield from self.begin())) is not None:
+            return of_hit(hit)
+        try:
+            response = yield from ask
+            yield from self.finish(lambda: to_answer(response), streamed=False)
+        finally:
+            self.abandon()
+        return response
+
+    def stream(
+        self,
+        ask: Callable[[], Iterable[C]],
+        replay: Callable[[A], Iterable[C]],
+        merge: Callable[[list[C]], A],
+        keep: int | None = None,
+    ) -> Iterator[C]:
+        """Pass chunks on as they come, and at the end store what the last `keep` merge into."""
+        if (hit := run(self.begin())) is not None:
+            yield from replay(hit)
+            return
+        with ExitStack() as ending:
+            ending.callback(self.abandon)
+            chunks, source = deque[C](maxlen=keep), ask()
+            if hasattr(source, "close"):
+                ending.callback(source.close)
+            for chunk in source:
+                chunks.append(chunk)
+                yield chunk
+            run(self.finish(lambda: merge(list(chunks)), streamed=True))
+
+    async def astream(
+        self,
+        ask: Callable[[], Any],
+        replay: Callable[[A], Iterable[C]],
+        merge: Callable[[list[C]], A],
+        keep: int | None = None,
+    ) -> AsyncGenerator[C, None]:
+        if (hit := await arun(self.begin())) is not None:
+            for chunk in replay(hit):
+                yield chunk
+            return
+        async with AsyncExitStack() as ending:
+            ending.callback(self.abandon)
+            chunks, source = deque[C](maxlen=keep), await arun(call(ask))
+            if hasattr(source, "aclose"):
+                ending.push_async_callback(source.aclose)
+            async for chunk in source:
+                chunks.append(chunk)
+                yield chunk
+            await arun(self.finish(lambda: merge(list(chunks)), streamed=True))
+
+    def _begin(self) -> Steps[A | None]:
+        with self._surroundings.restored():
+            lookup = yield from self._path.begin(self.describe(), restore=self.restore)
+        self.request = lookup.request
+        if not lookup.result.hit:
+            self._lookup = lookup
+            return None
+        self._hit, self._entry_id = lookup, lookup.result.entry_id
+        answer: A = lookup.result.answer
+        self.mark(answer, lookup.result)
+        return answer

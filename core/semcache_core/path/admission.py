@@ -1,0 +1,40 @@
+"""Scope and policy: the first two steps of every request."""
+
+from dataclasses import dataclass
+
+from semcache_core.concurrency.lanes import Budget, in_lane
+from semcache_core.concurrency.steps import Steps
+from semcache_core.errors import Bypass
+from semcache_core.freshness import Versions
+from semcache_core.matching.setup import Matchers
+from semcache_core.options import Options
+from semcache_core.path.address import Space, request_names, scope_digest
+from semcache_core.path.turn import Turn
+from semcache_core.policy.screen import Screen
+from semcache_core.request import Request
+
+
+@dataclass(frozen=True)
+class Admission:
+    screen: Screen
+    matchers: Matchers
+    options: Options
+
+    def admit(self, request: Request, sources: Versions, *, sees_all: bool) -> Steps[Turn]:
+        """Raises `Bypass` for a request that is not for the cache."""
+        if in_lane():
+            raise Bypass("the cache itself made this call")
+        names = request_names(request, self.options.require)
+        budget = Budget(self.options.timeout)
+        ruling = yield from self.screen.rule(request, names, budget)
+        # A function that we cannot see into may read more than the question.
+        if ruling.reuse == "never" or (ruling.reuse == "verbatim" and not sees_all):
+            raise Bypass(ruling.reason)
+        intent = ruling.intent
+        history = (request.summary if intent else None) or list(request.history)
+        scope = scope_digest(request, names, history)
+        space, matcher = Space.private(scope, intent), self.matchers.of(intent)
+        turn = Turn(request, names, sources, scope, space, ruling.reason, intent, matcher, budget)
+        if history and ruling.self_contained and self.options.policy.share_across_conversations:
+            turn.outside_conversation = Space.private(scope_digest(request, names, []), intent)
+        return turn

@@ -1,0 +1,34 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from semcache_core import Policy
+from semcache_core.models.deberta import Deberta
+from semcache_core.models.defaults import default_embedder
+from semcache_core.models.files import DEBERTA
+from semcache_core.models.sameness import TUNING
+from semcache_core.vectors import distance
+
+REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_bytes())
+
+
+@pytest.mark.parametrize("weights", ["published", "tuned"])
+def test_the_verifier_computes_what_transformers_does(weights):
+    model = Deberta(DEBERTA.locate(), load_file(TUNING) if weights == "tuned" else {})
+    logits = [model.logits(a, b) for a, b in REFERENCE["pairs"]]
+    np.testing.assert_allclose(logits, REFERENCE[weights], atol=0.002)
+
+
+def test_the_embedder_computes_what_transformers_does():
+    embed = default_embedder(None)
+    distances = [distance(embed(a), embed(b)) for a, b in REFERENCE["pairs"]]
+    np.testing.assert_allclose(distances, REFERENCE["distances"], atol=0.0001)
+
+
+def test_a_pair_too_long_to_verify_is_a_miss(make):
+    cache, question = make(policy=Policy.unscreened()), "Why " + "qz xj " * 70
+    cache.store(question + "big", "yes")
+    assert cache.lookup(question + "big").hit and not cache.lookup(question + "large").hit
