@@ -6,5 +6,7 @@ except ImportError as error:
     raise ImportError('This needs LangChain: pip install "safe-semcache[langchain]"') from error
 
 from langchain_semcache.cache import SemCache
+from langchain_semcache.model import cached
+from langchain_semcache.retriever import cached_retriever
 
-__all__ = ["SemCache"]
+__all__ = ["SemCache", "cached", "cached_retriever"]

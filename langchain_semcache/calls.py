@@ -1,4 +1,4 @@
-"""Finds the model call on whose behalf LangChain is asking the cache.
+"""Finds the model call on whose behalf the cache is being asked.
 
 A cache is given only two strings. They lack the endpoint, the key, a string LLM's call
 arguments, and changes made to a model after its first call, so they are not enough to tell
@@ -6,83 +6,64 @@ two calls apart. No hook offers the model itself; the calling frame does.
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
+from types import FrameType
 from typing import Any
 
-from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import BaseLanguageModel
+from langchain_core.messages import BaseMessage
 
-from semcache_core.path.turn import Lookup
-
-_DEPTH = 12  # room for a subclass or wrapper of the application's
-
-
-class Pending(BaseCallbackHandler):
-    """The misses of one call. It lives among the call's handlers, to hear of its failure."""
-
-    run_inline = True
-
-    def __init__(self, abandon: Callable[[Lookup], None]) -> None:
-        self._abandon = abandon
-        self.lookups: list[Lookup | None] = []  # in the order in which their answers will come
-        self.streamed = False
-
-    def on_llm_new_token(self, *args: Any, **kwargs: Any) -> None:
-        self.streamed = True
-
-    def on_stream_event(self, *args: Any, **kwargs: Any) -> None:
-        self.streamed = True
-
-    def on_llm_error(self, *args: Any, **kwargs: Any) -> None:
-        self.give_up()
-
-    def give_up(self) -> None:
-        while self.lookups:
-            if lookup := self.lookups.pop():
-                self._abandon(lookup)
+_DEPTH = 16  # room for a subclass or wrapper of the application's
 
 
 @dataclass(frozen=True)
 class Call:
     model: BaseLanguageModel[Any]
-    chat: bool
+    prompt: str | Sequence[BaseMessage]
     arguments: dict[str, Any]
     manager: Any  # a chat call's run manager, or this prompt's callback manager
-    managers: list[Any]  # those of the whole batch
+    batch: Sequence[Any] = ()  # the managers of a string LLM's whole batch
 
-    def pending(self, abandon: Callable[[Lookup], None]) -> Pending:
-        for handler in self.manager.handlers:
-            if isinstance(handler, Pending) and handler._abandon == abandon:
-                return handler
-        pending = Pending(abandon)
-        for manager in dict.fromkeys(self.managers):
-            manager.handlers = [*manager.handlers, pending]  # the old list may be shared
-        return pending
+    @property
+    def chat(self) -> bool:
+        return not isinstance(self.prompt, str)
 
 
-def current_call(llm_string: str) -> Call | None:
+def current_call(prompt: str, llm_string: str) -> Call | None:
     """None if the cache is being called directly, not by a model."""
-    frame = inspect.currentframe()
-    for _ in range(_DEPTH):
-        if frame is None or frame.f_back is None:
-            break
-        module = frame.f_globals.get("__name__", "")
-        if module.startswith("langchain_core.language_models."):
-            here = frame.f_locals
-            if here.get("llm_string") != llm_string:
-                break
-            if module.endswith("chat_models"):
-                manager = here["run_manager"]
-                return manager and Call(here["self"], True, _arguments(here), manager, [manager])
-            batch = frame.f_back.f_locals
-            managers = batch["callback_managers"]
-            position = (
-                here["missing_prompt_idxs"][here["i"]] if "new_results" in here else here["i"]
-            )
-            return Call(batch["self"], False, _arguments(batch), managers[position], managers)
-        frame = frame.f_back
-    return None
+    frame = next(_model_frames(), None)
+    if not (frame and frame.f_back and (here := frame.f_locals).get("llm_string") == llm_string):
+        return None
+    if "messages" in here:
+        manager = here["run_manager"]
+        return Call(here["self"], here["messages"], _arguments(here), manager) if manager else None
+    caller = frame.f_back.f_locals
+    managers = caller["callback_managers"]
+    position = here["missing_prompt_idxs"][here["i"]] if "new_results" in here else here["i"]
+    return Call(caller["self"], prompt, _arguments(caller), managers[position], managers)
+
+
+def current_run_manager(model: object) -> Any:
+    """LangChain does not pass one to `_stream`."""
+    variables = (frame.f_locals for frame in _model_frames())
+    return next((v.get("run_manager") for v in variables if v.get("self") is model), None)
+
+
+def _model_frames() -> Iterator[FrameType]:
+    def frames(frame: FrameType | None) -> Iterator[FrameType]:
+        while frame:
+            yield frame
+            frame = frame.f_back
+
+    return iter(
+        [
+            frame
+            for frame in islice(frames(inspect.currentframe()), _DEPTH)
+            if frame.f_globals.get("__name__", "").startswith("langchain_core.language_models.")
+        ]
+    )
 
 
 def _arguments(variables: dict[str, Any]) -> dict[str, Any]:

@@ -1,23 +1,13 @@
-"""A loopback stand-in for the OpenAI API. No model is behind it."""
+"""A loopback stand-in for the OpenAI API, and for Anthropic's Messages. No model is behind it."""
 
 import json
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Self
-from uuid import uuid4
 
-Json = dict[str, Any]
-
-
-@dataclass
-class Answer:
-    text: str | None
-    finish: str | None = "stop"  # None: the server gives no reason, or cuts its stream
-    tool_calls: list[tuple[str, Json]] = field(default_factory=list)
-    refusal: str | None = None
-    status: int = 200
+from stand_ins.wire import Answer, Json, render
 
 
 class OpenAIServer:
@@ -25,6 +15,7 @@ class OpenAIServer:
 
     def __init__(self, respond: Callable[[Json], Answer | str] | None = None) -> None:
         self.requests: list[Json] = []
+        self.headers: list[dict[str, str]] = []
         self.respond = respond or (lambda body: f"Answer number {len(self.requests)}.")
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.owner = self
@@ -49,72 +40,29 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.owner.requests.append(body)
-        answer = self.server.owner.respond(body)
+        owner = self.server.owner
+        owner.requests.append(body)
+        owner.headers.append({name.lower(): value for name, value in self.headers.items()})
+        answer = owner.respond(body)
         answer = Answer(answer) if isinstance(answer, str) else answer
-        head: Json = {"id": f"chatcmpl-{uuid4().hex}", "created": 0, "model": body["model"]}
-        if answer.status != 200:
-            self._send(answer.status, json.dumps({"error": {"message": "a stand-in failure"}}))
-        elif self.path.endswith("/embeddings"):
-            self._send(200, json.dumps({"data": [{"embedding": _letter_counts(body["input"])}]}))
-        elif body.get("stream"):
-            events = "".join(f"data: {json.dumps(head | c)}\n\n" for c in _chunks(answer))
-            self._send(
-                200, events + ("data: [DONE]\n\n" if answer.finish else ""), "text/event-stream"
-            )
-        else:
-            self._send(200, json.dumps(head | _completion(body, answer)))
+        failed = answer.status != 200
+        reply = (
+            {"error": {"message": "a stand-in failure"}}
+            if failed
+            else render(self.path, body, answer)
+        )
+        self.send_response(answer.status)
+        self.send_header(
+            "Content-Type", "application/json" if isinstance(reply, dict) else "text/event-stream"
+        )
+        self.end_headers()
+        with suppress(ConnectionError):  # the client may leave early
+            for number, piece in enumerate(
+                [json.dumps(reply)] if isinstance(reply, dict) else reply
+            ):
+                self.wfile.write(piece.encode())
+                if answer.midway and number == 4:
+                    answer.midway()
 
     def log_message(self, format: str, *args: Any) -> None:
         pass
-
-    def _send(self, status: int, text: str, kind: str = "application/json") -> None:
-        self.send_response(status)
-        self.send_header("Content-Type", kind)
-        self.send_header("Content-Length", str(len(text.encode())))
-        self.end_headers()
-        self.wfile.write(text.encode())
-
-
-_USAGE = {"prompt_tokens": 20, "completion_tokens": 10, "total_tokens": 30}
-
-
-def _completion(body: Json, answer: Answer) -> Json:
-    choice: Json = {"finish_reason": answer.finish}
-    if "prompt" in body:
-        count = len(body["prompt"]) if isinstance(body["prompt"], list) else 1
-        choice |= {"text": answer.text}
-    else:
-        count = body.get("n", 1)
-        message = {"role": "assistant", "content": answer.text, "refusal": answer.refusal}
-        choice |= {"message": message | _tool_calls(answer)}
-    choices = [choice | {"index": index} for index in range(count)]
-    return {"object": "chat.completion", "choices": choices, "usage": _USAGE}
-
-
-def _chunks(answer: Answer) -> list[Json]:
-    text = answer.text or ""
-    deltas: list[Json] = [{"role": "assistant", "content": ""} | _tool_calls(answer)]
-    deltas += [{"content": text[start : start + 5]} for start in range(0, len(text), 5)]
-    choices: list[Json] = [{"index": 0, "delta": delta, "finish_reason": None} for delta in deltas]
-    if answer.finish:
-        choices.append({"index": 0, "delta": {}, "finish_reason": answer.finish})
-    return [{"object": "chat.completion.chunk", "choices": [choice]} for choice in choices]
-
-
-def _tool_calls(answer: Answer) -> Json:
-    calls = [
-        {
-            "index": index,
-            "id": f"call_{uuid4().hex}",
-            "type": "function",
-            "function": {"name": name, "arguments": json.dumps(arguments)},
-        }
-        for index, (name, arguments) in enumerate(answer.tool_calls)
-    ]
-    return {"tool_calls": calls} if calls else {}
-
-
-def _letter_counts(text: str | list[str]) -> list[float]:
-    letters = "".join(text).lower()
-    return [float(letters.count(letter)) for letter in "abcdefghijklmnopqrstuvwxyz"]

@@ -19,7 +19,7 @@ from openai import InternalServerError
 from pydantic import BaseModel, Field
 
 from semcache_core import Policy
-from stand_ins.openai_server import Answer
+from stand_ins.wire import Answer
 from tests.helpers import OTHER, PARAPHRASE, QUESTION
 
 pytestmark = pytest.mark.usefixtures("core")
@@ -46,7 +46,7 @@ def test_a_hit_is_a_fresh_message_that_cost_nothing(chat, core, do):
     assert (details["outcome"], details["matched"]) == ("semantic", QUESTION)
     assert semantic.response_metadata["token_usage"]["total_tokens"] == 0
     assert AIMessage.model_validate(semantic.model_dump()).text == miss.text
-    assert core.stats().tokens_saved == 60
+    assert core.stats().saved["semantic"].tokens == 30
 
 
 def test_changing_a_message_does_not_change_the_entry(chat):

@@ -1,6 +1,7 @@
 """What must, and what must not, separate two LangChain calls."""
 
 import time
+from pathlib import Path
 
 import httpx2
 import pytest
@@ -14,7 +15,7 @@ from langchain_openai import OpenAI
 from pydantic import create_model
 
 from langchain_semcache import SemCache
-from langchain_semcache.identity import endpoint_of, parameters_of
+from langchain_semcache.identity import identify
 from semcache_core import depends_on, scope
 from semcache_core.digests import digest
 from stand_ins.openai_server import OpenAIServer
@@ -61,6 +62,8 @@ def test_a_paraphrase_hits_under_full_scoping_and_a_trap_does_not(install, any_s
         lambda chat, model: chat(temperature=0.2),
         lambda chat, model: chat(max_tokens=5),
         lambda chat, model: chat(api_key="another"),
+        lambda chat, model: chat(api_key=lambda: "another"),
+        lambda chat, model: chat(http_client=httpx2.Client(headers={"X-Route": "b"})),
         lambda chat, model: chat(default_headers={"X-Route": "b"}),
         lambda chat, model: model.bind(stop=["X"]),
         lambda chat, model: model.bind_tools([create_model("Search", query=str)]),
@@ -104,7 +107,7 @@ def test_an_endpoint_from_the_environment_separates(chat, api, monkeypatch):
 def test_anthropic_models_are_told_apart():
     def identity(**options):
         model = ChatAnthropic(**{"model": "claude-a", "api_key": "none", **options})
-        return digest(endpoint_of(model), parameters_of(model, {}))
+        return digest(identify(model, {}))
 
     varied = [{}, {"model": "claude-b"}, {"api_key": "other"}, {"base_url": "http://127.0.0.1:1"}]
     assert len({identity(**options) for options in varied}) == 4
@@ -120,6 +123,42 @@ def test_a_model_with_no_identity_is_cached_for_that_object_only(do):
     assert one.calls == 2
     # Each of these dies at once, and the next is likely to get its address.
     assert [do(Anonymous(says=text), "invoke", QUESTION).text for text in "abcd"] == list("abcd")
+
+
+def test_reported_parameters_count_whatever_their_type():
+    class Local(Anonymous):
+        weights: object
+        _identifying_params = property(lambda self: {"weights": self.weights, "client": Anonymous})
+
+    class Opaque:
+        pass
+
+    values = {
+        "a": Path("a.gguf"),
+        "b": Path("b.gguf"),
+        "c": Opaque(),
+        "d": Opaque(),
+        "again": Path("a.gguf"),
+    }
+    texts = [
+        Local(says=name, weights=value).invoke(QUESTION).text for name, value in values.items()
+    ]
+    assert texts == list("abcda")
+
+
+@pytest.mark.parametrize(
+    "bind",
+    [
+        lambda model: model.bind(response_format={"type": "json_object"}),
+        lambda model: model.bind_tools([create_model("Search", query=str)], tool_choice="required"),
+    ],
+)
+def test_published_text_never_answers_a_call_that_wants_structure(chat, core, bind):
+    core.publish(QUESTION, "Approved.")
+    assert [model.invoke(QUESTION).text for model in (chat(), bind(chat()))] == [
+        "Approved.",
+        "Answer number 1.",
+    ]
 
 
 def test_a_schema_is_more_than_its_name(chat, api, do):
@@ -271,3 +310,6 @@ def test_behind_a_wrapper_that_hides_the_model_it_falls_back_on_the_strings(chat
     ]
     texts = [do(chat(cache=Wrapper(), **options), "invoke", q).text for options, q in asked]
     assert texts == [f"Answer number {n}." for n in (1, 1, 2, 3, 4)]
+    for tenant in "ab":
+        do(chat(cache=Wrapper()), "invoke", OTHER, {"metadata": {"tenant": tenant}})
+    assert [cache.invalidate(tenant=tenant) for tenant in "ab"] == [1, 1]

@@ -1,0 +1,34 @@
+"""Reads from a LlamaIndex LLM what its answers depend on."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from llama_index.core.llms import LLM
+
+from semcache_core.adapting.identity import connection_of, http_settings, settings_of
+from semcache_core.digests import own_name
+
+_PLUMBING = ("callback_manager", "rate_limiter", "query_wrapper_prompt", "output_parser")
+
+
+def identify(llm: LLM, overrides: Mapping[str, Any]) -> tuple[list[object], dict[str, Any]]:
+    """The LLM's endpoint, and the parameters of this call."""
+    kind = type(llm)
+    # Every field of a provider's integration is a setting; an application's may be a counter.
+    provider = next((c for c in kind.__mro__ if c.__module__.startswith("llama_index.llms.")), None)
+    fields = [name for name in getattr(provider, "model_fields", ()) if name not in _PLUMBING]
+    name = llm.metadata.model_name
+    settings = settings_of(llm, {**{field: getattr(llm, field) for field in fields}, "model": name})
+    extra = settings.pop("additional_kwargs", None) or {}
+    # Some integrations keep the address and key only in their client. OpenAI's has them in
+    # fields, and makes its client later.
+    client = None if "api_key" in fields else getattr(llm, "_client", None)
+    endpoint: list[object] = [
+        *(kind.__module__, kind.__qualname__),
+        connection_of(client),
+        *(http_settings(getattr(llm, n, None)) for n in ("_http_client", "_async_http_client")),
+        own_name(llm) if name == "unknown" else None,
+    ]
+    # Integrations differ on which of the two wins, so a clash keeps both.
+    clashes = {key: value for key, value in extra.items() if key in overrides}
+    return endpoint, {**settings, **extra, **overrides, "additional_kwargs": clashes}

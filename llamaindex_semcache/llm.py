@@ -1,0 +1,179 @@
+"""`CachedLLM`: any LlamaIndex LLM, behind the cache.
+
+All of an LLM's methods end in one of eight: chat and complete, plain or streamed, sync or async.
+Those eight are cached. The others run as the inner LLM wrote them, on a copy whose eight lead
+here, so the provider gets the very request that it would have got without us.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from llama_index.core.base.llms.types import ChatMessage, ChatResponse, LLMMetadata
+from llama_index.core.llms import LLM
+from llama_index.core.llms.function_calling import FunctionCallingLLM
+from llama_index.core.prompts import BasePromptTemplate
+from pydantic import BaseModel, PrivateAttr
+
+from llamaindex_semcache.exchange import Ending, LLMExchange, Purpose, Response
+from llamaindex_semcache.nodes import watch_retrievals
+from llamaindex_semcache.prefix import Prompt, with_prefix_cache
+from semcache_core import SemanticCache, SetupError
+from semcache_core.adapting.exchange import core_of
+from semcache_core.adapting.surroundings import Surroundings
+from semcache_core.concurrency.steps import Steps, arun, call, run
+
+_BASIC = [a + s + verb for a in ("", "a") for s in ("", "stream_") for verb in ("chat", "complete")]
+_ANSWERING = ("text_qa", "refine", "summary")  # the types of LlamaIndex's own answer prompts
+
+
+def _higher(name: str) -> Any:
+    def method(self: "CachedLLM", *args: Any, **kwargs: Any) -> Any:
+        return run(self._run_higher(name, args, kwargs))
+
+    async def async_method(self: "CachedLLM", *args: Any, **kwargs: Any) -> Any:
+        return await arun(self._run_higher(name, args, kwargs))
+
+    return async_method if name.startswith("a") else method
+
+
+class CachedLLM(FunctionCallingLLM):
+    """`prefix_cache` asks Anthropic or OpenAI to cache the start of the prompt on a miss."""
+
+    _llm: LLM = PrivateAttr()
+    _cache: SemanticCache = PrivateAttr()
+    _prefix_cache: bool = PrivateAttr()
+    _purpose: Purpose | None = PrivateAttr(None)
+
+    def __init__(self, llm: LLM, cache: object, *, prefix_cache: bool = False) -> None:
+        if not isinstance(llm, LLM):
+            raise SetupError(f"CachedLLM takes a LlamaIndex LLM, not {type(llm).__name__}.")
+        super().__init__(**{name: getattr(llm, name) for name in LLM.model_fields})
+        self._llm = llm._llm if isinstance(llm, CachedLLM) else llm
+        self._cache, self._prefix_cache = core_of(cache), prefix_cache
+        watch_retrievals()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            return super().__getattr__(name)  # type: ignore[misc]
+        return getattr(self._llm, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """LlamaIndex sets the callback manager on us, but only the inner LLM's calls are spend."""
+        if name.startswith("_") or name in LLM.model_fields:
+            super().__setattr__(name, value)
+        if not name.startswith("_") and (llm := (self.__pydantic_private__ or {}).get("_llm")):
+            setattr(llm, name, value)
+
+    @property
+    def metadata(self) -> LLMMetadata:
+        return self._llm.metadata
+
+    def chat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> Any:
+        return run(self._answer("chat", messages, kwargs))
+
+    async def achat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> Any:
+        return await arun(self._answer("achat", messages, kwargs))
+
+    def complete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> Any:
+        return run(self._answer("complete", prompt, kwargs | {"formatted": formatted}))
+
+    async def acomplete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> Any:
+        return await arun(self._answer("acomplete", prompt, kwargs | {"formatted": formatted}))
+
+    def stream_chat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> Any:
+        return self._stream("stream_chat", messages, kwargs)
+
+    async def astream_chat(self, messages: Sequence[ChatMessage], **kwargs: Any) -> Any:
+        return self._stream("astream_chat", messages, kwargs)
+
+    def stream_complete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> Any:
+        return self._stream("stream_complete", prompt, kwargs | {"formatted": formatted})
+
+    async def astream_complete(self, prompt: str, formatted: bool = False, **kwargs: Any) -> Any:
+        return self._stream("astream_complete", prompt, kwargs | {"formatted": formatted})
+
+    predict, apredict = _higher("predict"), _higher("apredict")
+    stream, astream = _higher("stream"), _higher("astream")
+    structured_predict = _higher("structured_predict")
+    astructured_predict = _higher("astructured_predict")
+    stream_structured_predict = _higher("stream_structured_predict")
+    astream_structured_predict = _higher("astream_structured_predict")
+    chat_with_tools, achat_with_tools = _higher("chat_with_tools"), _higher("achat_with_tools")
+    stream_chat_with_tools = _higher("stream_chat_with_tools")
+    astream_chat_with_tools = _higher("astream_chat_with_tools")
+    predict_and_call, apredict_and_call = _higher("predict_and_call"), _higher("apredict_and_call")
+
+    def get_tool_calls_from_response(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__getattr__("get_tool_calls_from_response")(*args, **kwargs)
+
+    def _prepare_chat_with_tools(self, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self._llm, "_prepare_chat_with_tools_compat")(*args, **kwargs)  # noqa: B009
+
+    def for_purpose(self, purpose: Purpose) -> "CachedLLM":
+        other = self.model_copy()
+        other._purpose = purpose
+        return other
+
+    def _run_higher(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Steps[Any]:
+        purpose = _purpose_of(args, kwargs, self._purpose or Purpose())
+        ours, stand_in = self.for_purpose(purpose), copy.copy(self._llm)
+        vars(stand_in).update({basic: getattr(ours, basic) for basic in _BASIC})
+        try:
+            return (yield from call(partial(getattr(stand_in, name), *args, **kwargs)))
+        except Exception:
+            if "predict" in name and "call" not in name:  # the answer came, and did not parse
+                for exchange in purpose.exchanges:
+                    yield from exchange.forget()
+            raise
+
+    def _answer(self, method: str, prompt: Prompt, arguments: dict[str, Any]) -> Steps[Response]:
+        exchange, ask = self._prepare(method, prompt, arguments)
+        return exchange.answer(call(ask), lambda hit: hit[0], lambda response: [response])
+
+    def _stream(self, method: str, prompt: Prompt, arguments: dict[str, Any]) -> Any:
+        exchange, ask = self._prepare(method, prompt, arguments)
+        stream = exchange.astream if method.startswith("a") else exchange.stream
+        return stream(ask, _replay, list, keep=3)
+
+    def _prepare(
+        self, method: str, prompt: Prompt, arguments: dict[str, Any]
+    ) -> tuple[LLMExchange, Callable[[], Any]]:
+        prompt = prompt if isinstance(prompt, str) else list(prompt)  # a chat memory may grow
+        exchange = LLMExchange(
+            self._cache, self._llm, prompt, arguments, self._purpose or Purpose()
+        )
+
+        def ask() -> Any:
+            sent: Prompt = prompt
+            options = arguments
+            if self._prefix_cache:
+                sent, options = with_prefix_cache(self._llm, prompt, arguments, exchange)
+            return getattr(self._llm, method)(sent, **options)
+
+        return exchange, ask
+
+
+def _purpose_of(args: Sequence[Any], kwargs: dict[str, Any], outer: Purpose) -> Purpose:
+    given = [*args, kwargs.get("prompt"), kwargs.get("output_cls")]
+    template = next((a for a in given if isinstance(a, BasePromptTemplate)), None)
+    output = next((a for a in given if isinstance(a, type) and issubclass(a, BaseModel)), None)
+    values = {**(template.kwargs if template else {}), **kwargs}
+    question = values.pop("query_str", None)
+    return replace(
+        outer,
+        question=question if isinstance(question, str) else outer.question,
+        fillings=[*outer.fillings, *(value for value in values.values() if isinstance(value, str))],
+        answering=bool(template and template.metadata.get("prompt_type") in _ANSWERING),
+        output_schema=output.model_json_schema() if output else None,
+        surroundings=outer.surroundings or Surroundings(),
+        exchanges=[],
+    )
+
+
+def _replay(hit: Ending) -> Ending:
+    whole = hit[0]
+    whole.delta = (whole.message.content or "") if isinstance(whole, ChatResponse) else whole.text
+    return hit
