@@ -50,3 +50,11 @@ def test_the_banking_example_counts_on_both_stores(tmp_path, redis_url):
     assert re.findall(r"(\w+): 4 questions", output) == ["embedded", "Redis"]
     assert re.findall(r"(?:calls saved|wrong hits) +(\d+)", output) == ["1"] * 4
     assert output.count("the answer may be personal") == 2
+
+
+@pytest.mark.parametrize("framework", ["langchain", "llamaindex"])
+def test_the_rag_examples_hit_and_serve_nothing_stale(framework):
+    output = python(ROOT / f"examples/rag_{framework}.py")
+    hits, possible = re.findall(r": (\d) hits\b(?! in)", output)
+    assert hits == possible and int(hits) >= 5
+    assert " 0 for another question" in output and " 0 stale" in output
