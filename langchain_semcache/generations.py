@@ -89,6 +89,7 @@ def _fresh(data: dict[str, Any], parse_as: object) -> BaseMessage:
     call_ids = [call["id"] for call in data["data"].get("tool_calls", ())]
     message = messages_from_dict([with_new_call_ids(data, call_ids)])[0]
     message.id = f"lc_run--{uuid4()}-0"  # LangGraph merges messages that share an id
+    message.response_metadata["id"] = message.id
     if isinstance(message, AIMessage):
         message.usage_metadata = {"input_tokens": 0, "output_tokens": 0, "total_tokens": 0}
     if (

@@ -1,16 +1,21 @@
 """`cached`: a chat model whose streams go through the cache too."""
 
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.language_models.chat_models import generate_from_stream
 from langchain_core.messages import AIMessageChunk, BaseMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult, Generation
-from langchain_core.runnables import Runnable, RunnableParallel, RunnableSequence
+from langchain_core.runnables import (
+    Runnable,
+    RunnableParallel,
+    RunnableSequence,
+    RunnableWithFallbacks,
+)
 from langchain_core.runnables.base import RunnableBindingBase
 from pydantic import Field
 
@@ -64,6 +69,16 @@ class CachedChatModel(BaseChatModel):
         if name.startswith("_") or name == "inner":
             return super().__getattr__(name)  # type: ignore[misc]
         return getattr(self.inner, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        own = name.startswith("_") or name in CachedChatModel.model_fields
+        super().__setattr__(name, value) if own else setattr(self.inner, name, value)
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        own = {k: v for k, v in (update or {}).items() if k in CachedChatModel.model_fields}
+        if theirs := {k: v for k, v in (update or {}).items() if k not in own}:
+            own["inner"] = self.inner.model_copy(update=theirs)
+        return super().model_copy(update=own, deep=deep)
 
     def bind_tools(self, tools: Sequence[Any], **kwargs: Any) -> Any:
         return _with_models(self.inner.bind_tools(tools, **kwargs), self._around)
@@ -198,6 +213,9 @@ def _with_models(runnable: Any, change: Callable[[BaseChatModel], BaseChatModel]
     """The runnable with its chat models changed, or the very same one if it has none."""
     if isinstance(runnable, BaseChatModel):
         return change(runnable)
+    if isinstance(runnable, RunnableWithFallbacks):
+        first, *rest = (_with_models(other, change) for other in runnable.runnables)
+        return runnable.model_copy(update={"runnable": first, "fallbacks": rest})
     if isinstance(runnable, RunnableBindingBase):
         parts = {"bound": runnable.bound}
     elif isinstance(runnable, RunnableSequence):

@@ -6,14 +6,15 @@ from typing import Any
 
 from langchain_core.documents import Document
 from langchain_core.retrievers import BaseRetriever
-from langchain_core.runnables import Runnable
+from langchain_core.runnables import Runnable, RunnableConfig, ensure_config, patch_config
+from langchain_core.runnables.utils import ConfigurableFieldSpec
 from pydantic import Field
 
 from langchain_semcache.exchange import carried_names
 from langchain_semcache.runs import sources_of, watch_runs
 from semcache_core import Request, SemanticCache, SetupError
 from semcache_core.adapting.exchange import core_of
-from semcache_core.concurrency.steps import Steps, arun, run
+from semcache_core.concurrency.steps import Steps, arun, call, run
 from semcache_core.path.revalidation import Revalidation
 
 
@@ -35,6 +36,26 @@ class CachedRetriever(BaseRetriever):
     inner: Runnable[str, list[Document]]
     core: SemanticCache = Field(exclude=True)
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "inner":
+            return super().__getattr__(name)  # type: ignore[misc]
+        return getattr(self.inner, name)
+
+    @property
+    def config_specs(self) -> list[ConfigurableFieldSpec]:
+        return self.inner.config_specs
+
+    # The whole config must reach the inner retriever: it may hold the caller's filters.
+    def invoke(
+        self, input: str, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> list[Document]:
+        return super().invoke(input, config, whole_config=ensure_config(config), **kwargs)
+
+    async def ainvoke(
+        self, input: str, config: RunnableConfig | None = None, **kwargs: Any
+    ) -> list[Document]:
+        return await super().ainvoke(input, config, whole_config=ensure_config(config), **kwargs)
+
     def _get_relevant_documents(
         self, query: str, *, run_manager: Any, **kwargs: Any
     ) -> list[Document]:
@@ -48,6 +69,10 @@ class CachedRetriever(BaseRetriever):
     def _retrieve(
         self, invoke: Callable[..., Any], query: str, manager: Any, arguments: dict[str, Any]
     ) -> Steps[list[Document]]:
+        config = patch_config(arguments.pop("whole_config"), callbacks=manager.get_child())
+        retrieve = partial(invoke, config=config, **arguments)
+        if not isinstance(query, str):
+            return list((yield from call(partial(retrieve, query))))
         request = Request(
             query,
             endpoint=["retriever", self.name, self.inner.get_name()],
@@ -56,5 +81,4 @@ class CachedRetriever(BaseRetriever):
         revalidation: Revalidation[Document] = Revalidation(
             self.core.path, lambda d: d.page_content, sources_of
         )
-        retrieve = partial(invoke, config={"callbacks": manager.get_child()}, **arguments)
         return list((yield from revalidation.retrieve(request, retrieve)))

@@ -67,6 +67,8 @@ class Runs(BaseCallbackHandler):
             retrievals = list(next((run.retrievals for run in above if run.retrievals), ()))
             schema = run.output_schema if (run := self._open.get(own)) else None
         documents = [document for _, found in retrievals for document in found]
+        lists = [value for value in variables.values() if isinstance(value, list)]
+        documents += [item for value in lists for item in value if isinstance(item, Document)]
         question = _question(variables, [query for query, _ in retrievals])
         return Lineage(
             question,

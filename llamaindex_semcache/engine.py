@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llama_index.core.base.base_query_engine import BaseQueryEngine
+from llama_index.core.base.base_retriever import BaseRetriever
 from llama_index.core.base.response.schema import RESPONSE_TYPE
 from llama_index.core.llms import LLM
 from llama_index.core.llms.structured_llm import StructuredLLM
@@ -21,7 +22,7 @@ from semcache_core.concurrency.steps import Steps, arun, call, run
 from semcache_core.path.revalidation import Revalidation
 
 
-class CachedQueryEngine(BaseQueryEngine):
+class CachedQueryEngine(RetrieverQueryEngine):
     """Every query still retrieves, with this engine's own filters, so source nodes are current.
 
     `name` keeps apart engines over different indexes; without it, they only cost each other hits.
@@ -33,15 +34,17 @@ class CachedQueryEngine(BaseQueryEngine):
                 "CachedQueryEngine takes a RetrieverQueryEngine, such as index.as_query_engine(). "
                 f"Give a {type(engine).__name__} a CachedLLM instead."
             )
-        super().__init__(engine.callback_manager)
-        self._engine, self._cache, self._name = engine, core_of(cache), name
+        engine = engine._engine if isinstance(engine, CachedQueryEngine) else engine
+        # Its state is ours, since chat engines reach in to turn streaming on.
+        vars(self).update(vars(engine))
+        self._engine: RetrieverQueryEngine = engine
+        self._cache, self._name = core_of(cache), name
         self._revalidation = Revalidation(self._cache.path, _content, sources_of)
 
-    def _get_prompt_modules(self) -> dict[str, Any]:
-        return self._engine._get_prompt_modules()
-
-    def retrieve(self, query_bundle: QueryBundle) -> list[NodeWithScore]:
-        return self._engine.retrieve(query_bundle)
+    def with_retriever(self, retriever: BaseRetriever) -> "CachedQueryEngine":
+        return CachedQueryEngine(
+            self._engine.with_retriever(retriever), self._cache, name=self._name
+        )
 
     def _query(self, query_bundle: QueryBundle) -> RESPONSE_TYPE:
         return run(self._steps(query_bundle, self._engine.retrieve, "_query"))

@@ -11,6 +11,7 @@ from llama_index.core.base.llms.types import (
     ChatResponse,
     CompletionResponse,
     MessageRole,
+    TextBlock,
     ToolCallBlock,
 )
 from llama_index.core.llms import LLM
@@ -41,6 +42,15 @@ class Purpose:
     output_schema: Mapping[str, Any] | None = None
     surroundings: Surroundings | None = None
     exchanges: list["LLMExchange"] = field(default_factory=list)
+
+
+class _Raw(dict[str, Any]):
+    """Stands for the provider's response, which is read by key or by attribute."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"a cached response has no raw.{name}")
+        return self[name]
 
 
 class LLMExchange(Exchange[Ending]):
@@ -87,7 +97,8 @@ class LLMExchange(Exchange[Ending]):
 
     def mark(self, answer: Ending, hit: Result) -> None:
         answer[0].additional_kwargs["semcache"] = match_details(hit)
-        answer[0].raw = {"usage": {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}}
+        usage = _Raw(prompt_tokens=0, completion_tokens=0, total_tokens=0)
+        answer[0].raw = _Raw(usage=usage, choices=[_Raw(finish_reason="stop")])
 
     def to_reply(self, answer: Ending) -> tuple[Reply, Sequence[Reported]]:
         last = answer[-1]
@@ -118,6 +129,17 @@ class LLMExchange(Exchange[Ending]):
             [*raws, last.additional_kwargs, data.get("message", {}).get("additional_kwargs")]
         )
         return Reply(data, texts=texts, tool_calls=called, usage=usage), [finish]
+
+
+def ending(chunks: list[Response]) -> Ending:
+    """Most LLMs put the whole text so far in each chunk, but the reader goes by the deltas."""
+    last, text = chunks[-1].model_copy(), "".join(chunk.delta or "" for chunk in chunks)
+    if text and isinstance(last, CompletionResponse):
+        last.text = text
+    elif text and isinstance(last, ChatResponse) and text != last.message.content:
+        others = [block for block in last.message.blocks if block.block_type != "text"]
+        last.message = last.message.model_copy(update={"blocks": [*others, TextBlock(text=text)]})
+    return [*chunks[-3:-1], last]
 
 
 def _message(message: ChatMessage) -> Message:

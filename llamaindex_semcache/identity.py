@@ -1,14 +1,22 @@
 """Reads from a LlamaIndex LLM what its answers depend on."""
 
+import threading
 from collections.abc import Mapping
 from typing import Any
 
+from cachetools import LRUCache, cached
 from llama_index.core.llms import LLM
 
 from semcache_core.adapting.identity import connection_of, http_settings, settings_of
 from semcache_core.digests import own_name
 
 _PLUMBING = ("callback_manager", "rate_limiter", "query_wrapper_prompt", "output_parser")
+
+
+@cached(LRUCache(10_000), key=own_name, lock=threading.Lock())
+def _first_seen(llm: LLM) -> dict[str, str]:
+    """An application's LLM has no way to report its settings. What changes later is a log."""
+    return {name: value for name, value in vars(llm).items() if isinstance(value, str)}
 
 
 def identify(llm: LLM, overrides: Mapping[str, Any]) -> tuple[list[object], dict[str, Any]]:
@@ -28,6 +36,7 @@ def identify(llm: LLM, overrides: Mapping[str, Any]) -> tuple[list[object], dict
         connection_of(client),
         *(http_settings(getattr(llm, n, None)) for n in ("_http_client", "_async_http_client")),
         own_name(llm) if name == "unknown" else None,
+        None if provider else _first_seen(llm),
     ]
     # Integrations differ on which of the two wins, so a clash keeps both.
     clashes = {key: value for key, value in extra.items() if key in overrides}

@@ -6,18 +6,20 @@ here, so the provider gets the very request that it would have got without us.
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from llama_index.core.base.llms.types import ChatMessage, ChatResponse, LLMMetadata
+from llama_index.core.callbacks import CallbackManager
 from llama_index.core.llms import LLM
 from llama_index.core.llms.function_calling import FunctionCallingLLM
+from llama_index.core.llms.structured_llm import StructuredLLM
 from llama_index.core.prompts import BasePromptTemplate
 from pydantic import BaseModel, PrivateAttr
 
-from llamaindex_semcache.exchange import Ending, LLMExchange, Purpose, Response
+from llamaindex_semcache.exchange import Ending, LLMExchange, Purpose, Response, ending
 from llamaindex_semcache.nodes import watch_retrievals
 from llamaindex_semcache.prefix import Prompt, with_prefix_cache
 from semcache_core import SemanticCache, SetupError
@@ -50,6 +52,8 @@ class CachedLLM(FunctionCallingLLM):
     def __init__(self, llm: LLM, cache: object, *, prefix_cache: bool = False) -> None:
         if not isinstance(llm, LLM):
             raise SetupError(f"CachedLLM takes a LlamaIndex LLM, not {type(llm).__name__}.")
+        if isinstance(llm, StructuredLLM):
+            raise SetupError("Wrap first: CachedLLM(llm, cache).as_structured_llm(...).")
         super().__init__(**{name: getattr(llm, name) for name in LLM.model_fields})
         self._llm = llm._llm if isinstance(llm, CachedLLM) else llm
         self._cache, self._prefix_cache = core_of(cache), prefix_cache
@@ -112,6 +116,17 @@ class CachedLLM(FunctionCallingLLM):
     def _prepare_chat_with_tools(self, *args: Any, **kwargs: Any) -> Any:
         return getattr(self._llm, "_prepare_chat_with_tools_compat")(*args, **kwargs)  # noqa: B009
 
+    def as_structured_llm(self, output_cls: type[BaseModel], **kwargs: Any) -> StructuredLLM:
+        return _UncountedStructuredLLM(llm=self, output_cls=output_cls, **kwargs)
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        other = super().model_copy(
+            update={k: v for k, v in (update or {}).items() if k in LLM.model_fields}, deep=deep
+        )
+        if update:
+            other._llm = self._llm.model_copy(update=update)
+        return other
+
     def for_purpose(self, purpose: Purpose) -> "CachedLLM":
         other = self.model_copy()
         other._purpose = purpose
@@ -136,7 +151,7 @@ class CachedLLM(FunctionCallingLLM):
     def _stream(self, method: str, prompt: Prompt, arguments: dict[str, Any]) -> Any:
         exchange, ask = self._prepare(method, prompt, arguments)
         stream = exchange.astream if method.startswith("a") else exchange.stream
-        return stream(ask, _replay, list, keep=3)
+        return stream(ask, _replay, ending)
 
     def _prepare(
         self, method: str, prompt: Prompt, arguments: dict[str, Any]
@@ -154,6 +169,18 @@ class CachedLLM(FunctionCallingLLM):
             return getattr(self._llm, method)(sent, **options)
 
         return exchange, ask
+
+
+class _UncountedStructuredLLM(StructuredLLM):
+    """LlamaIndex's own reports each call as spend, whether or not the inner LLM was asked."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.llm, name, value) if name == "callback_manager" else super().__setattr__(
+            name, value
+        )
+
+    def model_post_init(self, context: Any) -> None:
+        vars(self)["callback_manager"] = CallbackManager()
 
 
 def _purpose_of(args: Sequence[Any], kwargs: dict[str, Any], outer: Purpose) -> Purpose:

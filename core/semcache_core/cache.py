@@ -195,6 +195,10 @@ class SemanticCache:
     def close(self) -> None:
         self._store.close()
 
+    def __deepcopy__(self, memo: object) -> Self:
+        """A copy of a model that holds the cache still uses the same cache."""
+        return self
+
     def __enter__(self) -> Self:
         return self
 

@@ -1,5 +1,6 @@
 """What an application or adapter knows of a prompt: its question, and its state."""
 
+import re
 from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import replace
@@ -47,15 +48,19 @@ def around(
     for filling in sorted(filter(None, fillings), key=len, reverse=True):
         if filling not in question:
             template = template.replace(filling, "\n" * len(filling))
-    start = template.rfind(question)
-    if start < 0:
+    starts = [match.start() for match in re.finditer(re.escape(question), template)]
+    if not starts:
         return request
-    end = start + len(question)
+    if template == prompt:  # with no fillings known, an earlier one may be in a document
+        starts = starts[-1:]
+    gaps = list(
+        zip([0, *(start + len(question) for start in starts)], [*starts, None], strict=True)
+    )
     return replace(
         request,
         question=question,
-        context=[prompt[:start], prompt[end:]],
-        template=None if answering else f"{template[:start]} {template[end:]}",
+        context=[prompt[start:end] for start, end in gaps],
+        template=None if answering else " ".join(template[start:end] for start, end in gaps),
     )
 
 

@@ -1,5 +1,7 @@
 """Who is asking: the names that partition the cache."""
 
+import math
+import time
 from collections.abc import Mapping
 from contextvars import ContextVar
 from enum import Enum
@@ -13,6 +15,7 @@ T = TypeVar("T")
 Value = str | int | float | bool
 Names = Mapping[str, Value | list[Value]]
 
+_LOST_SECONDS = 30
 LABEL = "asked_by"  # the one name that marks entries without partitioning them
 bound_names: ContextVar[Names] = ContextVar("semcache_names", default=MappingProxyType({}))
 _outer: ContextVar[tuple[tuple[object, Any], ...]] = ContextVar("semcache_outer", default=())
@@ -42,15 +45,35 @@ class Binding(Generic[T]):
             _outer.set(outer[:mine] + outer[mine + 1 :])
 
 
+class _Scope(Binding[Value | list[Value]]):
+    """Notices a block that ends before any request is made in it, as a lazy stream's does."""
+
+    used = False
+    last_unused = -math.inf
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__(*error)
+        if not self.used and partitioning(self._values):
+            _Scope.last_unused = time.monotonic()
+
+
 def scope(**names: object) -> Binding[Value | list[Value]]:
     """Keep entries made inside this block apart from those with any other names.
 
     Blocks nest, and follow a request into the tasks that it starts.
     """
-    return Binding(bound_names, checked(names))
+    return _Scope(bound_names, checked(names))
+
+
+def scope_may_be_lost(since: float) -> bool:
+    """Whether a request with no names may belong to a block that has just ended."""
+    return _Scope.last_unused > max(since, time.monotonic() - _LOST_SECONDS)
 
 
 def current_names() -> Names:
+    for block, _ in _outer.get():
+        if isinstance(block, _Scope):
+            block.used = True
     return bound_names.get()
 
 

@@ -41,7 +41,8 @@ def test_a_hit_is_a_fresh_message_that_cost_nothing(chat, core, do):
         miss, exact, semantic = (do(chat(), "invoke", q) for q in (QUESTION, QUESTION, PARAPHRASE))
     assert spend.usage_metadata["gpt-4o-mini"]["total_tokens"] == 30
     assert len({miss.id, exact.id, semantic.id, None}) == 4
-    assert "semcache" not in miss.response_metadata and "id" not in exact.response_metadata
+    assert "semcache" not in miss.response_metadata
+    assert exact.response_metadata["id"] != miss.response_metadata["id"]
     details = semantic.response_metadata["semcache"]
     assert (details["outcome"], details["matched"]) == ("semantic", QUESTION)
     assert semantic.response_metadata["token_usage"]["total_tokens"] == 0

@@ -136,3 +136,19 @@ def test_any_chat_model_can_be_wrapped_and_nothing_else(cache):
     ]
     with pytest.raises(SetupError, match="set_llm_cache"):
         cached(FakeListLLM(responses=["One."]), cache)
+
+
+def test_changes_to_the_wrapper_reach_the_model(chat, cache, api):
+    model = cached(chat(), cache)
+    model.model_copy(update={"model_name": "gpt-4o"}).invoke(QUESTION)
+    model.temperature = 0.3
+    model.invoke(QUESTION)
+    sent = [(body["model"], body.get("temperature")) for body in api.requests]
+    assert sent == [("gpt-4o", None), ("gpt-4o-mini", 0.3)]
+
+
+def test_fallbacks_are_cached_too(chat, cache, api):
+    api.respond = lambda body: Answer("Fine.", status=500 if body["model"] == "down" else 200)
+    model = cached(chat(model="down").with_fallbacks([chat()]), cache)
+    assert [model.invoke(QUESTION).text for _ in range(2)] == ["Fine."] * 2
+    assert [body["model"] for body in api.requests] == ["down", "gpt-4o-mini", "down"]

@@ -4,12 +4,14 @@ from llama_index.core.agent.workflow import FunctionAgent, ReActAgent
 from llama_index.core.callbacks import CallbackManager, TokenCountingHandler
 from llama_index.core.chat_engine import (
     CondensePlusContextChatEngine,
+    CondenseQuestionChatEngine,
     ContextChatEngine,
     SimpleChatEngine,
 )
-from llama_index.core.llms import ChatMessage, CompletionResponse, CustomLLM, LLMMetadata
+from llama_index.core.llms import ChatMessage, CompletionResponse, CustomLLM, LLMMetadata, MockLLM
 from llama_index.core.query_engine import RetrieverQueryEngine
 from llama_index.core.tools import FunctionTool
+from llama_index.llms.openai import OpenAIResponses
 from pydantic import BaseModel, ValidationError
 
 from llamaindex_semcache import CachedLLM, CachedQueryEngine
@@ -106,11 +108,12 @@ def test_each_setting_separates(cache, api, options):
     assert len(api.requests) == 2
 
 
-def test_an_llm_with_no_name_is_cached_for_that_object_only(cache):
+@pytest.mark.parametrize("name", ["unknown", "custom"])
+def test_an_applications_own_llms_are_told_apart(cache, name):
     class Own(CustomLLM):
         says: str
         calls: int = 0
-        metadata = property(lambda self: LLMMetadata())
+        metadata = property(lambda self: LLMMetadata(model_name=name))
 
         def complete(self, prompt, formatted=False, **kwargs):
             self.calls += 1
@@ -215,3 +218,38 @@ def test_wrong_things_to_wrap_are_named(cache, api):
         CachedQueryEngine(OneNode("Text."), cache)
     with pytest.raises(SetupError, match="SemanticCache"):
         CachedLLM(llama(api), "answers.db")
+
+
+def test_a_streamed_hit_has_the_text_of_the_deltas(cache):
+    llm = CachedLLM(MockLLM(max_tokens=4), cache)
+    miss, hit = ([chunk.delta for chunk in llm.stream_complete(QUESTION)] for _ in range(2))
+    assert hit == ["".join(miss)]
+
+
+def test_the_responses_integration_is_cached(cache, api):
+    llm = CachedLLM(OpenAIResponses(model="gpt-4o-mini", api_base=api.url, api_key="none"), cache)
+    replies = [llm.chat([ChatMessage(content=question)]) for question in (QUESTION, PARAPHRASE)]
+    assert (replies[1].message.content, replies[1].raw.usage.total_tokens) == (
+        "Answer number 1.",
+        0,
+    )
+
+
+def test_a_chat_engine_can_stream_from_a_cached_query_engine(cache, api):
+    engine = CachedQueryEngine(
+        RetrieverQueryEngine.from_args(OneNode("Text."), llm=llama(api)), cache
+    )
+    for question in (QUESTION, PARAPHRASE):
+        chat = CondenseQuestionChatEngine.from_defaults(engine, llm=llama(api))
+        assert "".join(chat.stream_chat(question).response_gen) == "Answer number 1."
+
+
+def test_a_structured_hit_is_no_spend_and_a_copys_changes_count(cache, api):
+    api.respond, counter = structured, TokenCountingHandler()
+    llm = CachedLLM(llama(api), cache)
+    typed = llm.as_structured_llm(Steps)
+    typed.callback_manager = CallbackManager([counter])
+    assert [typed.complete(QUESTION).raw for _ in range(2)] == [Steps(menu=["A"])] * 2
+    assert counter.total_llm_token_count == 30
+    llm.model_copy(update={"temperature": 0.5}).complete(QUESTION)
+    assert api.requests[-1]["temperature"] == 0.5

@@ -6,7 +6,7 @@ import openai
 import pytest
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from semcache_core import Policy, scope
 from semcache_core.openai import wrap
@@ -82,8 +82,11 @@ async def test_async_parse_and_stream(cache, api):
     assert len(api.requests) == 2 and client.is_closed()
 
 
-def test_broken_json_is_not_stored(client, api, cache):
+def test_a_reply_that_does_not_fit_its_format_is_not_stored(client, api, cache):
     client.chat.completions.create(**said(QUESTION), response_format={"type": "json_object"})
+    api.respond = lambda body: '{"wrong": 1}'
+    with pytest.raises(ValidationError):
+        client.chat.completions.parse(**said(QUESTION), response_format=Steps)
     assert cache.stats().entries == 0
 
 

@@ -4,15 +4,15 @@ import pytest
 from langchain_core.documents import Document
 from langchain_core.prompts import ChatPromptTemplate, PromptTemplate
 from langchain_core.retrievers import BaseRetriever
-from langchain_core.runnables import RunnablePassthrough
+from langchain_core.runnables import ConfigurableField, RunnablePassthrough
 from langchain_openai import OpenAI
 from llama_index.core.base.base_retriever import BaseRetriever as LlamaRetriever
 from llama_index.core.query_engine import RetrieverQueryEngine
 from llama_index.core.schema import NodeRelationship, NodeWithScore, RelatedNodeInfo, TextNode
 
-from langchain_semcache import cached_retriever
+from langchain_semcache import cached, cached_retriever
 from llamaindex_semcache import CachedLLM, CachedQueryEngine
-from semcache_core import Policy, asking
+from semcache_core import Policy, asking, scope
 from tests.adapters.doors import TEMPLATE, OneDocument, llama, rag_chain
 from tests.helpers import OTHER, PARAPHRASE, QUESTION
 
@@ -163,7 +163,12 @@ def test_ordinary_chains_need_only_the_cache_line(core, chat, api, shape):
 
 
 @pytest.mark.parametrize(
-    "template", ["Translate into French: {question}", "Context: none.\nIs this polite? {text}"]
+    "template",
+    [
+        "Translate into French: {question}",
+        "Is this question polite?\n{question}",
+        "Context: none.\nIs this polite? {text}",
+    ],
 )
 def test_a_template_that_works_on_the_wording_is_exact_only(core, chat, template):
     chain = ChatPromptTemplate.from_template(template) | chat()
@@ -185,3 +190,33 @@ def test_a_prompt_built_by_hand_is_exact_only_until_its_question_is_named(instal
     assert numbers(
         [ask_naming(QUESTION), ask_naming(PARAPHRASE), ask_naming(QUESTION, "Edited.")]
     ) == [3, 3, 4]
+
+
+def test_a_callers_configured_filter_reaches_the_retriever(cache, do):
+    retriever = cached_retriever(
+        OneDocument(text="public").configurable_fields(text=ConfigurableField("text")), cache
+    )
+    configs = [{"configurable": {"text": text}} for text in ("acme's", "globex's")]
+    assert do(retriever, "invoke", QUESTION, configs[0])[0].page_content == "acme's"
+    assert [
+        found[0].page_content for found in do(retriever, "batch", [PARAPHRASE] * 2, configs)
+    ] == ["acme's", "globex's"]
+
+
+def test_documents_given_to_a_template_are_sources_and_the_question_may_recur(core, chat):
+    chain = ChatPromptTemplate.from_template("{question}\n" + TEMPLATE) | chat()
+    documents = [Document("See the manual.", id="doc")]
+    assert numbers(
+        chain.invoke({"context": documents, "question": q}).text for q in (QUESTION, PARAPHRASE)
+    ) == [1, 1]
+    assert core.invalidate(source="doc") == 1
+
+
+def test_a_stream_read_after_its_scope_has_ended_is_shared_with_nobody(cache, chat):
+    chain = rag_chain(OneDocument(text="Text."), cached(chat(), cache))
+    texts = []
+    for tenant in "ab":
+        with scope(tenant=tenant):
+            stream = chain.stream(QUESTION)
+        texts.append("".join(stream))
+    assert (numbers(texts), cache.stats().entries) == ([1, 2], 0)

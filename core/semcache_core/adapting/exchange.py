@@ -1,6 +1,5 @@
 """One model call of an adapter, plain or streamed, sync or async."""
 
-from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
@@ -100,28 +99,26 @@ class Exchange(Generic[A]):
         ask: Callable[[], Iterable[C]],
         replay: Callable[[A], Iterable[C]],
         merge: Callable[[list[C]], A],
-        keep: int | None = None,
     ) -> Iterator[C]:
-        """Pass chunks on as they come, and at the end store what the last `keep` merge into."""
+        """Pass chunks on as they come, and at the end store what they merge into."""
         if (hit := run(self.begin())) is not None:
             yield from replay(hit)
             return
         with ExitStack() as ending:
             ending.callback(self.abandon)
-            chunks, source = deque[C](maxlen=keep), ask()
+            chunks, source = [], ask()
             if hasattr(source, "close"):
                 ending.callback(source.close)
             for chunk in source:
                 chunks.append(chunk)
                 yield chunk
-            run(self.finish(lambda: merge(list(chunks)), streamed=True))
+            run(self.finish(lambda: merge(chunks), streamed=True))
 
     async def astream(
         self,
         ask: Callable[[], Any],
         replay: Callable[[A], Iterable[C]],
         merge: Callable[[list[C]], A],
-        keep: int | None = None,
     ) -> AsyncGenerator[C, None]:
         if (hit := await arun(self.begin())) is not None:
             for chunk in replay(hit):
@@ -129,13 +126,13 @@ class Exchange(Generic[A]):
             return
         async with AsyncExitStack() as ending:
             ending.callback(self.abandon)
-            chunks, source = deque[C](maxlen=keep), await arun(call(ask))
+            chunks, source = [], await arun(call(ask))
             if hasattr(source, "aclose"):
                 ending.push_async_callback(source.aclose)
             async for chunk in source:
                 chunks.append(chunk)
                 yield chunk
-            await arun(self.finish(lambda: merge(list(chunks)), streamed=True))
+            await arun(self.finish(lambda: merge(chunks), streamed=True))
 
     def _begin(self) -> Steps[A | None]:
         with self._surroundings.restored():

@@ -41,8 +41,8 @@ def without_spend(details: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def zeroed(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: zeroed(item) for key, item in value.items()}
+    if isinstance(value, dict | BaseModel):
+        return {key: zeroed(item) for key, item in dict(value).items()}
     return 0 if isinstance(value, int | float) else value
 
 

@@ -7,13 +7,14 @@ from typing import Any
 
 from semcache_core.freshness import bound_sources
 from semcache_core.hints import bound_hints
-from semcache_core.scoping import Binding, bound_names
+from semcache_core.scoping import Binding, bound_names, current_names
 
 _VARIABLES: tuple[ContextVar[Mapping[str, Any]], ...] = (bound_names, bound_sources, bound_hints)
 
 
 class Surroundings:
     def __init__(self) -> None:
+        current_names()  # the scope is in use, though the request comes later
         self._values = [(variable, variable.get()) for variable in _VARIABLES]
 
     @contextmanager

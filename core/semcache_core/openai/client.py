@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import AsyncIterator, Iterator
+from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
 
@@ -65,7 +66,11 @@ class _Proxy:
             return (yield from call(partial(self.inner.send, request, **options)))
         if (hit := (yield from exchange.begin())) is not None:
             headers, content = yield from exchange.replay(hit)
-            return self._library.Response(200, headers=headers, content=content, request=request)
+            response = self._library.Response(
+                200, headers=headers, content=content, request=request
+            )
+            response.elapsed = timedelta()
+            return response
         try:
             if body := (yield from exchange.amended_body(prefix_cache=self._prefix_cache)):
                 request = self._library.Request(

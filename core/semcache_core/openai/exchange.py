@@ -6,6 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Self
 
+from jsonschema import Draft202012Validator
+from referencing import Registry
+
 from semcache_core.adapting.exchange import Exchange
 from semcache_core.adapting.finishing import Reported
 from semcache_core.adapting.prefix import prompt_cache_key
@@ -60,7 +63,8 @@ class HttpExchange(Exchange[Json]):
     def to_reply(self, answer: Json) -> tuple[Reply, Sequence[Reported]]:
         reply, reported = self._api.reply(answer)
         kept = {**reply.answer, "usage": self._api.NO_USAGE | zeroed(answer.get("usage") or {})}
-        if self.request.output_schema and not (reply.tool_calls or all(map(_is_json, reply.texts))):
+        format_ = None if reply.tool_calls else self.request.output_schema
+        if format_ and not all(_fits(text, format_) for text in reply.texts):
             reply = replace(reply, finish="failed")
         return replace(reply, answer=kept, usage=usage_in(answer.get("usage"))), reported
 
@@ -103,9 +107,11 @@ class HttpExchange(Exchange[Json]):
         return [json.loads(data) for data in payloads if data.strip() not in (b"", b"[DONE]")]
 
 
-def _is_json(text: str) -> bool:
+def _fits(text: str, format_: Json) -> bool:
+    """We are not told when the client fails to parse a reply, so we check it ourselves."""
+    schema = format_.get("json_schema", format_).get("schema", {})
     try:
-        json.loads(text)
+        # An empty registry, so that a reference in the schema is never fetched.
+        return Draft202012Validator(schema, registry=Registry()).is_valid(json.loads(text))
     except ValueError:
         return False
-    return True

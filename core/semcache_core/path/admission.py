@@ -1,6 +1,7 @@
 """Scope and policy: the first two steps of every request."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 
 from semcache_core.concurrency.lanes import Budget, in_lane
 from semcache_core.concurrency.steps import Steps
@@ -12,6 +13,7 @@ from semcache_core.path.address import Space, request_names, scope_digest
 from semcache_core.path.turn import Turn
 from semcache_core.policy.screen import Screen
 from semcache_core.request import Request
+from semcache_core.scoping import partitioning, scope_may_be_lost
 
 
 @dataclass(frozen=True)
@@ -19,12 +21,16 @@ class Admission:
     screen: Screen
     matchers: Matchers
     options: Options
+    made: float = field(default_factory=time.monotonic)
 
     def admit(self, request: Request, sources: Versions, *, sees_all: bool) -> Steps[Turn]:
         """Raises `Bypass` for a request that is not for the cache."""
         if in_lane():
             raise Bypass("the cache itself made this call")
         names = request_names(request, self.options.require)
+        # Only a framework, which names the endpoint, runs a call later than it was written.
+        if request.endpoint and not partitioning(names) and scope_may_be_lost(self.made):
+            raise Bypass("the call has no scope, and may be a stream read after its scope() ended")
         budget = Budget(self.options.timeout)
         ruling = yield from self.screen.rule(request, names, budget)
         # A function that we cannot see into may read more than the question.

@@ -46,6 +46,10 @@ _ORDER = re.compile(
     r"(?:user's|input|message|text|following|grammar|spelling)\b",
     re.IGNORECASE,
 )
+_THE_QUESTION = re.compile(r"(?i)\b(?:this|the|following) (?:user's )?(?:question|query)\b")
+_ANSWER_IT = re.compile(
+    r"(?i)\b(?:answer\w*|respon\w+|reply to|address|help\w*) (?:\S+ ){0,4}(?:question|query)"
+)
 _OPENING_SENTENCES = 5
 _INSTRUCTION_CHARACTERS = 20_000  # past this, a system prompt is documents
 
@@ -80,7 +84,10 @@ def asked_parts(prompt: str) -> list[str]:
 
 def told_to_transform(request: Request) -> bool:
     """Whether the system prompt, or an earlier turn, makes the user's text material to work on."""
-    return any(map(_orders_transformation, _instructions(request))) or _shown_by_example(request)
+    template = request.template or ""
+    about_the_question = _THE_QUESTION.search(template) and not _ANSWER_IT.search(template)
+    ordered = any(map(_orders_transformation, _instructions(request)))
+    return bool(ordered or about_the_question or _shown_by_example(request))
 
 
 def _shown_by_example(request: Request) -> bool:
