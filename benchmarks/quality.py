@@ -18,6 +18,7 @@ from tqdm import tqdm
 from benchmarks import datasets
 from benchmarks.datasets import Labelled, Pair
 from semcache_core import Policy, Request, SemanticCache
+from semcache_core.measurement.judges import Judge
 from semcache_core.models.defaults import default_embedder
 
 STREAM_LENGTH = 3000
@@ -33,7 +34,7 @@ class Contender(Protocol):
 
 class Ours:
     def __init__(self, policy: Policy) -> None:
-        self._cache = SemanticCache(":memory:", policy=policy, timeout=PATIENT)
+        self._cache = SemanticCache(":memory:", policy=policy, timeout=PATIENT, audit_rate=0)
 
     def ask(self, question: str, answer: str) -> str | None:
         result = self._cache.get_or_call(Request(question), lambda: answer)
@@ -56,7 +57,7 @@ class PlainDistance:
         vector = self._embed(question)
         distances = 1 - self._vectors[: len(self._answers)] @ vector
         if len(distances) and distances.min() <= self._limit:
-            return self._answers[distances.argmin()]
+            return self._answers[int(distances.argmin())]
         self._vectors[len(self._answers)] = vector
         self._answers.append(answer)
         return None
@@ -116,6 +117,16 @@ def on_follow_ups(rows: list[dict[str, Any]], key: str) -> str:
     return f"{share(served)} of {len(served)}"
 
 
+def on_answers(rows: list[dict[str, Any]], kind: str) -> str:
+    judge = Judge(None, None)
+    verdicts = [
+        judge("", row["answer"], row[kind]) for row in tqdm(rows, leave=False, disable=None)
+    ]
+    return " / ".join(
+        share([v == name for v in verdicts]) for name in ("right", "cannot_tell", "wrong")
+    )
+
+
 def print_row(cells: Iterable[str]) -> None:
     print(f"| {' | '.join(cells)} |", flush=True)
 
@@ -169,6 +180,13 @@ def main() -> None:
 
     print_head("Taken as self-contained", "rewritten to stand alone", "follow-ups")
     print_row(["CANARD", *map(partial(on_follow_ups, follow_ups), ["rewrite", "question"])])
+
+    answers, kinds = (
+        list(datasets.json_rows(datasets.HELD_OUT / "answers.jsonl")),
+        ("reworded", "subtle", "related"),
+    )
+    print_head("Judged the same / cannot tell / different", *kinds)
+    print_row([f"our answers ({len(answers)})", *map(partial(on_answers, answers), kinds)])
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ from langchain_semcache.runs import watch_runs
 from semcache_core import SemanticCache, SetupError
 from semcache_core.adapting.exchange import core_of
 from semcache_core.adapting.surroundings import Surroundings
+from semcache_core.concurrency.lanes import inside_cache
 from semcache_core.concurrency.steps import Steps, arun, call, run
 
 _SHARED_FIELDS = ("name", "callbacks", "tags", "metadata", "verbose", "profile", "output_version")
@@ -182,7 +183,7 @@ class CachedChatModel(BaseChatModel):
             function = getattr(self.inner, method)
             # LangChain itself tells the handlers of each chunk that we yield.
             if "generate" in method and "run_manager" in inspect.signature(function).parameters:
-                options = options | {"run_manager": manager}
+                options = options | {"run_manager": None if inside_cache() else manager}
             if self.inner.rate_limiter:
                 yield from call(getattr(self.inner.rate_limiter, acquire))
             return (yield from call(partial(function, sent, **options)))

@@ -81,7 +81,7 @@ def make(clock):
     made = []
 
     def make(**options):
-        made.append(SemanticCache(**{"clock": clock, "timeout": 30, **options}))
+        made.append(SemanticCache(**{"clock": clock, "timeout": 30, "audit_rate": 0, **options}))
         return made[-1]
 
     yield make

@@ -24,6 +24,7 @@ from semcache_core.models.files import FITTED, MINILM
 from semcache_core.models.minilm import MiniLM
 from semcache_core.policy.classifier import BUCKETS, KINDS, word_features
 from semcache_core.policy.screen import UNSAFE
+from semcache_core.tables import read_table
 
 WRITTEN = Path(__file__).parent / "data"
 FRAMES = """What are the steps to, what's the way to, Is there a way to, tell me how to, steps to,
@@ -109,6 +110,10 @@ def main() -> None:
     files = sorted((WRITTEN / "questions").glob("*.tsv"))
     questions = [row for path in files for row in datasets.written_labels(path)]
     questions += datasets.public_labels(WRITTEN / "public-labels.tsv", data)
+    german = read_table(data / "covid-pairs-de.csv", ["question_1"])
+    foreign = sorted({text for (text,) in german})[::2]
+    foreign += [row["a"] for row in datasets.json_rows(data / "pawsx-sample.jsonl")][::6]
+    questions += [Labelled(text[:200], "foreign") for text in foreign]
     for row in datasets.canard(data, fitted=True):
         questions += [Labelled(row["question"], "followup"), Labelled(row["rewrite"], "info")]
     weights = fit_questions([same for question in questions for same in reframed(question)])

@@ -6,7 +6,6 @@ python -m training.weigh_verifier DATA
 
 import argparse
 import json
-import math
 import random
 from pathlib import Path
 
@@ -20,9 +19,6 @@ from semcache_core.models.files import DEBERTA, MINILM
 from semcache_core.models.minilm import MiniLM
 from semcache_core.models.sameness import WEIGHTS, Sameness
 from training.pairs import families, family_pairs
-
-# A match is served above this probability, among pairs of which about half are traps.
-CONFIDENCE = 0.92
 
 
 def main() -> None:
@@ -39,7 +35,6 @@ def main() -> None:
         [list(signals.values()) for signals, _ in rows], [same for _, same in rows]
     )
     weights = dict(zip(rows[0][0], fit.coef_[0], strict=True))
-    weights["constant"] -= math.log(CONFIDENCE / (1 - CONFIDENCE))
     WEIGHTS.write_text(json.dumps({k: round(w, 3) for k, w in weights.items()}) + "\n", "utf-8")
 
 

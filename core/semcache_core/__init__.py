@@ -4,16 +4,24 @@ from semcache_core.cache import SemanticCache
 from semcache_core.errors import SetupError, StoreError
 from semcache_core.freshness import depends_on
 from semcache_core.hints import asking, history_as
+from semcache_core.installation import doctor, download
 from semcache_core.matching.embedders import Embedder
 from semcache_core.matching.verifiers import LLMJudge
+from semcache_core.measurement.costs import Costs
 from semcache_core.measurement.savings import Price
 from semcache_core.measurement.stats import Stats
+from semcache_core.offline.calibration import calibrate
+from semcache_core.offline.comparison import compare
+from semcache_core.offline.replay import replay
+from semcache_core.offline.review import review
+from semcache_core.offline.warming import warm
 from semcache_core.policy.options import Intent, Policy
 from semcache_core.request import Reply, Request, Usage
 from semcache_core.results import Event, Result
 from semcache_core.scoping import scope
 
 __all__ = [
+    "Costs",
     "Embedder",
     "Event",
     "Intent",
@@ -29,7 +37,14 @@ __all__ = [
     "StoreError",
     "Usage",
     "asking",
+    "calibrate",
+    "compare",
     "depends_on",
+    "doctor",
+    "download",
     "history_as",
+    "replay",
+    "review",
     "scope",
+    "warm",
 ]

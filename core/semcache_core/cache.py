@@ -1,35 +1,40 @@
 """`SemanticCache`: puts the parts together and gives them their public names."""
 
 import asyncio
+import math
 import os
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from semcache_core.concurrency.steps import arun, run
-from semcache_core.errors import SetupError, StoreError
-from semcache_core.freshness import Sources, tags
+from semcache_core.errors import SetupError
+from semcache_core.freshness import Sources
 from semcache_core.matching.setup import Matchers
+from semcache_core.matching.verifiers import LLMJudge
+from semcache_core.measurement.judges import Judge, JudgeFunction
+from semcache_core.measurement.labels import name_labels
 from semcache_core.measurement.savings import Price
-from semcache_core.measurement.stats import Stats
 from semcache_core.measurement.tokens import load_vocabularies
 from semcache_core.models.defaults import default_embedder
+from semcache_core.models.files import named_folder
+from semcache_core.operations import Operations, reaching_store
 from semcache_core.options import Options, checked_ttl
 from semcache_core.path.admission import Admission
+from semcache_core.path.audits import arm_of
 from semcache_core.path.publishing import publish
 from semcache_core.path.request_path import RequestPath
-from semcache_core.path.switch import OFF, off_flag
+from semcache_core.policy.files import load_policy
 from semcache_core.policy.options import Policy
 from semcache_core.policy.screen import Screen
 from semcache_core.request import Request
 from semcache_core.results import Event, Result
-from semcache_core.scoping import checked
+from semcache_core.scoping import checked, current_names
 from semcache_core.stores import open_store
 
 
-class SemanticCache:
+class SemanticCache(Operations):
     """A cache of answers that verifies each match and never crosses a scope.
 
     `url` is a file, a Redis URL or ":memory:". Without one, `$SEMCACHE_URL` is used, and then
@@ -40,7 +45,7 @@ class SemanticCache:
         self,
         url: str | os.PathLike[str] | None = None,
         *,
-        policy: Policy | None = None,
+        policy: Policy | str | os.PathLike[str] | None = None,
         require: Sequence[str] = (),
         ttl: float = 3600,
         timeout: float = 0.25,
@@ -53,9 +58,15 @@ class SemanticCache:
         prices: Mapping[str, Price] | None = None,
         on_event: Callable[[Event], object] | None = None,
         text_in_events: bool = False,
+        audit_rate: float = 0.02,
+        judge: JudgeFunction | LLMJudge | None = None,
+        max_false_hits: float = 0.02,
+        shadow: bool = False,
+        serve_percent: float = 0,
         clock: Callable[[], float] = lambda: time.time(),
     ) -> None:
-        models = models or os.environ.get("SEMCACHE_MODELS")
+        if isinstance(policy, str | os.PathLike):
+            policy = load_policy(Path(policy))
         self.options = options = Options(
             policy=Policy() if policy is None else policy,
             require=require,
@@ -64,20 +75,27 @@ class SemanticCache:
             flight_timeout=flight_timeout,
             max_entries=max_entries,
             namespace=namespace,
-            models=Path(models).expanduser().absolute() if models else None,
+            models=named_folder(models),
             prices=prices or {},
             on_event=on_event,
             text_in_events=text_in_events,
+            audit_rate=audit_rate,
+            max_false_hits=max_false_hits,
+            shadow=shadow,
+            serve_percent=serve_percent,
             clock=clock,
         )
         policy = options.policy
-        self._store = open_store(url, namespace=namespace, max_entries=max_entries, clock=clock)
+        auditor = Judge(judge, options.models)
+        super().__init__(
+            open_store(url, namespace=namespace, max_entries=max_entries, clock=clock), clock
+        )
         matchers = Matchers(policy, embedder, verifier, options.models)
         reads = policy.screened or any(intent.examples for intent in policy.intents)
         screen = Screen(policy, default_embedder(options.models) if reads else None)
         load_vocabularies()
         self._admission = Admission(screen, matchers, options)
-        self.path = RequestPath(self._store, self._admission)
+        self.path = RequestPath(self._store, self._admission, self._tally, auditor)
 
     def get_or_call(
         self,
@@ -142,75 +160,52 @@ class SemanticCache:
     ) -> str:
         """Offer an approved answer to every scope that has these names. Returns its entry id."""
         arguments = question, answer, checked(names), sources, checked_ttl(ttl)
-        with _reaching_store("publish"):
+        with reaching_store("publish"):
             return run(publish(self._store, self._admission, self.path.writer, *arguments))
 
-    def invalidate(self, **conditions: object) -> int:
-        """Remove the entries that meet all conditions, and count them.
-
-        A condition is `source`, `intent`, `topic`, `entry_id` or any name given to `scope()`.
-        """
-        values = checked(conditions)
-        if not values:
-            raise SetupError('Say what to invalidate, as in source="doc:1". For all, call clear().')
-        if "sources" in values:
-            raise SetupError("Did you mean source=? It takes one id.")
-        if any(isinstance(value, list) for value in values.values()):
+    def report_bad_hit(self, hit: Result | Mapping[str, Any]) -> None:
+        """Count a hit as wrong, and never serve it again. Takes an adapter's details too."""
+        details = vars(hit) if isinstance(hit, Result) else hit
+        if details.get("outcome") not in ("exact", "semantic"):
             raise SetupError(
-                "Give one value for each name, and call invalidate again for the next."
+                "Only a hit can be reported: pass its Result, or its `semcache` details."
             )
-        with _reaching_store("invalidate"):
-            return self._store.remove(tags(values))
+        names = current_names()
+        self._tally.add(
+            name_labels(names, details.get("intent"), arm_of(names, self.options)), reported=1
+        )
+        if details.get("match"):
+            self.block(details["match"])
+        else:
+            self.invalidate(entry_id=details["entry_id"])
 
-    async def ainvalidate(self, **conditions: object) -> int:
-        return await asyncio.to_thread(self.invalidate, **conditions)
-
-    def clear(self) -> int:
-        """Remove every entry, of every scope. The kill switch stays as it is."""
-        with _reaching_store("clear"):
-            return self._store.remove(())
+    def report_outcome(self, name: str, value: float = 1.0) -> None:
+        """Record an outcome of the application's, such as "resolved", for this scope's arm."""
+        if not math.isfinite(value):
+            raise SetupError("An outcome is a finite number, or True or False.")
+        arm = arm_of(current_names(), self.options) or "cached"
+        self._tally.add({"arm": arm}, outcomes=1)
+        self.path.recorder.observe(f"outcome:{arm}", name, float(value))
 
     def disable(self, *, intent: str | None = None) -> None:
-        """Stop serving and storing, for one intent or for all, in every process on this store."""
         if intent and intent not in [known.name for known in self.options.policy.intents]:
             message = f"this policy has no intent {intent!r}; only other processes' may have."
             self.path.recorder.advice.say_once(message)
-        with _reaching_store("disable"):
-            self._store.set_flags(add=[off_flag(intent)])
+        super().disable(intent=intent)
 
-    def enable(self, *, intent: str | None = None) -> None:
-        """Undo `disable` for one intent or, with no intent, every `disable`."""
-        with _reaching_store("enable"):
-            flags = self._store.read([]).flags if intent is None else [off_flag(intent)]
-            self._store.set_flags(drop=[flag for flag in flags if flag.startswith(OFF)])
+    def flush(self) -> None:
+        """Wait for the audits under way, and send this process's counts to the store."""
+        self.path.audits.wait()
+        self._tally.flush()
 
-    def stats(self) -> Stats:
-        """This object's decisions so far, and the size of the store."""
-        try:
-            entries = self._store.count()
-        except Exception:
-            entries = None
-        return self.path.recorder.stats(entries)
+    async def aflush(self) -> None:
+        await self.path.audits.wait_for_tasks()
+        await asyncio.to_thread(self.flush)
 
     def close(self) -> None:
-        self._store.close()
+        self.path.audits.wait()
+        super().close()
 
     def __deepcopy__(self, memo: object) -> Self:
         """A copy of a model that holds the cache still uses the same cache."""
         return self
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
-
-@contextmanager
-def _reaching_store(action: str) -> Iterator[None]:
-    try:
-        yield
-    except SetupError:
-        raise
-    except Exception as error:
-        raise StoreError(f"{action} may not have taken effect: {error}. Call it again.") from error

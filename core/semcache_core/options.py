@@ -7,10 +7,12 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, InstanceOf, StringConstraints, TypeAdapter
 from pydantic.dataclasses import dataclass
 
+from semcache_core.errors import SetupError
 from semcache_core.measurement.savings import Price
 from semcache_core.policy.options import STRICT, Policy, Seconds, Text
 from semcache_core.results import Event
 
+Share = Annotated[float, Field(ge=0, le=1, strict=True)]
 checked_ttl: Callable[[object], float | None] = TypeAdapter(Seconds | None).validate_python
 
 
@@ -31,4 +33,12 @@ class Options:
     prices: Mapping[str, Price]
     on_event: Callable[[Event], object] | None
     text_in_events: bool
+    audit_rate: Share
+    max_false_hits: Share
+    shadow: bool
+    serve_percent: Annotated[float, Field(ge=0, le=100)]
     clock: Callable[[], float]
+
+    def __post_init__(self) -> None:
+        if self.serve_percent and not self.shadow:
+            raise SetupError("serve_percent is the share served in shadow mode. Add shadow=True")

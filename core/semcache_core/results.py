@@ -4,6 +4,15 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 Outcome = Literal["exact", "semantic", "miss", "bypass"]
+ArmName = Literal["control", "cached"]
+Verdict = Literal["right", "wrong", "cannot_tell", "skipped"]
+AlertKind = Literal["hit_rate_jump", "wrong_scope", "stale_source", "distance_drift", "false_hits"]
+
+
+@dataclass(frozen=True)
+class Alert:
+    kind: AlertKind
+    message: str
 
 
 @dataclass(frozen=True)
@@ -11,6 +20,7 @@ class Candidate:
     question: str
     distance: float
     verdict: str
+    confidence: float | None = None  # the verifier's, if it was asked
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,8 @@ class Result:
     candidates: tuple[Candidate, ...] = ()
     stored: bool = False
     not_stored_because: str | None = None
+    match: str | None = None  # names the two questions of a semantic hit
+    arm: ArmName | None = None  # in shadow mode
 
     @property
     def hit(self) -> bool:
@@ -45,13 +57,17 @@ class Event:
     reason: str
     scope: str | None
     intent: str | None
+    arm: ArmName | None
     distances: tuple[float, ...]
     entry_id: str | None
     age: float | None
     seconds: float  # in the lookup, not in the model
+    seconds_in_all: float
     stored: bool
     not_stored_because: str | None
     tokens_saved: int  # by a hit or, otherwise, by the provider's prefix cache
     cost_saved: float | None  # None without a price for the model
     seconds_saved: float
+    alerts: tuple[Alert, ...]  # raised since the last event
+    audits: tuple[Verdict, ...]  # ended since the last event
     question: str | None  # only with `text_in_events`

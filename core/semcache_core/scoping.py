@@ -9,6 +9,7 @@ from types import MappingProxyType
 from typing import Any, Generic, TypeVar
 from uuid import UUID
 
+from semcache_core.digests import digest
 from semcache_core.errors import SetupError
 
 T = TypeVar("T")
@@ -79,6 +80,13 @@ def current_names() -> Names:
 
 def partitioning(names: Mapping[str, T]) -> dict[str, T]:
     return {name: value for name, value in names.items() if name != LABEL}
+
+
+def person(names: Mapping[str, object]) -> str | None:
+    """A digest of who is asking, if the names say."""
+    who = names.get("user", names.get(LABEL))
+    who = who[0] if isinstance(who, list) else who
+    return None if who is None else digest(str(names.get("tenant")), str(who))
 
 
 def checked(names: Mapping[str, object]) -> Names:

@@ -1,38 +1,127 @@
-"""Reads named columns from CSV and TSV files as people and spreadsheets save them."""
+"""Reads named columns from CSV, TSV and JSON Lines, as people and spreadsheets save them."""
 
 import csv
-import io
-from collections.abc import Sequence
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+Names = Mapping[str, Sequence[str]]  # each field, and the column names that it may go by
 _SEPARATORS = ",;\t|"
 _LINES_ABOVE_HEADER = 50
+_MOST_BYTES = 500_000_000
+_MOST_NAMED = 10
+
+
+class BadFile(ValueError):
+    """The message names the file, the line and the cause."""
+
+
+@dataclass(frozen=True)
+class Row:
+    where: str
+    cells: dict[str, str]  # an optional field that is blank is left out
 
 
 def read_table(path: Path, columns: Sequence[str]) -> list[tuple[str, ...]]:
-    """Return the named cells of each row. A row that lacks one is an error, never dropped."""
+    rows = read_rows(path, {column: [column] for column in columns})
+    return [tuple(row.cells[column] for column in columns) for row in rows]
+
+
+def read_rows(path: Path, required: Names, optional: Names | None = None) -> list[Row]:
+    """A row that cannot be read is an error, never dropped."""
+    lines = _lines(path)
+    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+    rows, problems = [], []
+    for number, record in _objects(lines) if is_json else _records(path, lines, required):
+        where = f"{path}, line {number}"
+        if isinstance(record, str):
+            problems.append(f"{where}: {record}")
+            continue
+        cells = {
+            field: value
+            for field, names in {**required, **(optional or {})}.items()
+            if (value := next((record[n] for n in map(_name, names) if n in record), ""))
+        }
+        if missing := [required[field][0] for field in required if field not in cells]:
+            problems.append(f"{where}: no value for {', '.join(missing)}.")
+        rows.append(Row(where, cells))
+    refuse(problems or ([] if rows else [f"{path} has no rows."]))
+    return rows
+
+
+def refuse(problems: Sequence[str]) -> None:
+    if problems:
+        more = len(problems) - _MOST_NAMED
+        raise BadFile("\n".join([*problems[:_MOST_NAMED], *[f"... and {more} more."] * (more > 0)]))
+
+
+def _lines(path: Path) -> list[str]:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        if path.stat().st_size > _MOST_BYTES:
+            raise BadFile(f"{path} is over {_MOST_BYTES // 10**6} MB. Take a sample of it.")
+        with path.open(encoding="utf-8-sig") as file:
+            return list(file)
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8. Save it as CSV UTF-8.") from error
-    for separator in _SEPARATORS:
-        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        for line in islice(reader, _LINES_ABOVE_HEADER):
-            header = [cell.strip().lower() for cell in line]
-            if not set(columns) <= set(header):
-                continue
-            rows = []
-            for row in reader:
-                cells = [cell.strip() for cell in row]
-                if not any(cells):
-                    continue
-                where = f"{path}, line {reader.line_num}"
-                if any(cells[len(header) :]):
-                    raise ValueError(f"{where}: more cells than columns. Quote {separator!r}.")
-                named = dict(zip(header, cells, strict=False))
-                if missing := [column for column in columns if not named.get(column)]:
-                    raise ValueError(f"{where}: no value for {', '.join(missing)}.")
-                rows.append(tuple(named[column] for column in columns))
-            return rows
-    raise ValueError(f"{path} has no header with the columns {', '.join(columns)}.")
+        raise BadFile(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from error
+    except OSError as error:
+        raise BadFile(f"{path} cannot be read: {error.strerror}.") from error
+
+
+def _objects(lines: list[str]) -> Iterator[tuple[int, dict[str, str] | str]]:
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                yield number, {_name(k): _cell(v) for k, v in json.loads(line).items()}
+        except (ValueError, AttributeError, RecursionError):
+            yield number, "not a JSON object. JSON Lines has one whole object on each line."
+
+
+def _records(
+    path: Path, lines: list[str], required: Names
+) -> Iterator[tuple[int, dict[str, str] | str]]:
+    separator, start, header = _find_header(path, lines, required)
+    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
+    done = start
+    try:
+        for row in reader:
+            own, cells = lines[done : start + reader.line_num], [cell.strip() for cell in row]
+            if len(own) > 1:  # a stray quote would swallow the rows below it
+                next(csv.reader(own, delimiter=separator, skipinitialspace=True, strict=True))
+            if any(cells[len(header) :]):
+                yield done + 1, f"more cells than columns. Quote text that holds {separator!r}."
+            elif any(cells) and list(map(_name, cells)) != header:
+                yield done + 1, dict(zip(header, cells, strict=False))
+            done += len(own)
+    except csv.Error as error:
+        yield done + 1, f"a quote is not closed, or a cell is too long ({error})."
+
+
+def _find_header(path: Path, lines: list[str], required: Names) -> tuple[str, int, list[str]]:
+    for number, line in enumerate(islice(lines, _LINES_ABOVE_HEADER), 1):
+        for separator in _SEPARATORS:
+            cells = next(
+                csv.reader([line[:50_000]], delimiter=separator, skipinitialspace=True), []
+            )
+            header = list(map(_name, cells))
+            found = [
+                next((n for n in map(_name, names) if n in header), "")
+                for names in required.values()
+            ]
+            if all(found) and (len(header) > 1 or separator == _SEPARATORS[-1]):
+                if twice := [name for name in found if header.count(name) > 1]:
+                    raise BadFile(f"{path}, line {number}: two columns are named {twice[0]}.")
+                # With one column, a comma is part of the text.
+                return separator if len(header) > 1 else "\x1f", number, header
+    wanted = ", ".join(names[0] for names in required.values())
+    raise BadFile(f"{path} has no header with the columns {wanted}. Rename them, or name yours.")
+
+
+def _name(text: str) -> str:
+    return re.sub(r"[\W_]", "", text).lower()
+
+
+def _cell(value: object) -> str:
+    return value.strip() if isinstance(value, str) else "" if value is None else json.dumps(value)

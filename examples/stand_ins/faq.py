@@ -65,7 +65,7 @@ class Faq:
         return cls(texts, pairs, Policy.unscreened() if arguments.unscreened else Policy())
 
     def cache(self) -> SemanticCache:
-        return SemanticCache(":memory:", policy=self.policy, timeout=30)
+        return SemanticCache(":memory:", policy=self.policy, timeout=30, audit_rate=0)
 
     def score(
         self, cache: SemanticCache, ask: Callable[[str], str], edit: Callable[[str, str], object]

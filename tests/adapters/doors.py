@@ -129,6 +129,7 @@ def read(
     model="gpt-4o-mini",
     document="See the manual.",
     on_text=None,
+    after=None,
 ):
     """The answer's text. Reading stops early if `on_text` returns true."""
     texts = []
@@ -152,6 +153,8 @@ def read(
             any(take(text_of(chunk)) for chunk in result)
         else:
             texts.append(text_of(result))
+        if after:
+            await after()
 
     asyncio.run(main())
     return "".join(texts)

@@ -63,7 +63,9 @@ def test_records_expire_in_redis_and_leave_it_when_invalidated(make, on_redis, c
     cache = make(**on_redis)
     cache.store(QUESTION, "yes", sources=["doc"], ttl=100)
     assert cache.lookup(PARAPHRASE).hit
-    assert [0 < client.ttl(key) <= 100 for key in records()] == [True, True]
+    assert [0 < client.ttl(key) <= 100 for key in records()] == [
+        True
+    ] * 3  # with a wording, a sample
     cache.invalidate(source="doc")
     assert records() == []
 

@@ -1,10 +1,13 @@
 """Runs the examples, and every Python block of the docs."""
 
 import re
+import shutil
 import sys
 import types
 
+import nbformat
 import pytest
+from nbclient import NotebookClient
 
 from tests.helpers import PARAPHRASE, QUESTION, ROOT, TRAP, python
 
@@ -18,6 +21,7 @@ PAGES = {
 @pytest.mark.parametrize("page", PAGES)
 def test_a_pages_code_runs(page, api, request, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / "examples/pairs.csv", tmp_path)
     monkeypatch.setenv("OPENAI_API_KEY", "none")
     for name in ("OPENAI_BASE_URL", "OPENAI_API_BASE"):
         monkeypatch.setenv(name, api.url)
@@ -58,3 +62,21 @@ def test_the_rag_examples_hit_and_serve_nothing_stale(framework):
     hits, possible = re.findall(r": (\d) hits\b(?! in)", output)
     assert hits == possible and int(hits) >= 5
     assert " 0 for another question" in output and " 0 stale" in output
+
+
+def test_the_notebook_goes_from_pairs_to_a_tuned_cache(tmp_path):
+    shutil.copy(ROOT / "examples/pairs.csv", tmp_path)
+    notebook = nbformat.read(ROOT / "examples/calibration.ipynb", as_version=4)
+    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    pages = [
+        o["data"].get("text/html", "")
+        for c in notebook.cells
+        for o in c.get("outputs", ())
+        if "data" in o
+    ]
+    assert [re.search("<h1>(.*)</h1>", page)[1] for page in pages] == [
+        "Calibration",
+        "Comparison",
+        "Statistics",
+    ]
+    assert (tmp_path / "policy.json").exists()

@@ -22,13 +22,16 @@ async def coroutine(*args):
         (lambda: Intent("billing", examples="How do refunds work?"), "examples"),
         (lambda: Policy(intents=[Intent("informational")] * 2), "own name"),
         (lambda: SemanticCache(ttl=0), r"disable\(\)"),
+        (lambda: SemanticCache(audit_rate=2), "less than or equal to 1"),
+        (lambda: SemanticCache(serve_percent=10), "shadow=True"),
+        (lambda: SemanticCache(judge="strict"), "LLMJudge"),
         (lambda: SemanticCache(timeout=0), "above 0"),
         (lambda: SemanticCache(max_entries=0), "greater than 0"),
         (lambda: SemanticCache(policy="strict"), "Policy"),
         (lambda: SemanticCache("postgres://db"), "redis://"),
         (lambda: SemanticCache("localhost:6379"), "redis://"),
         (lambda: SemanticCache("no/such/folder/answers.db"), "Create it"),
-        (lambda: SemanticCache(models="no/such/folder"), "hf download"),
+        (lambda: SemanticCache(models="no/such/folder"), "semcache download"),
         (lambda: SemanticCache(embedder="minilm"), "function"),
         (lambda: SemanticCache(embedder=coroutine), "synchronous"),
         (lambda: SemanticCache(verifier=False), "LLMJudge"),
@@ -78,6 +81,7 @@ def test_the_core_imports_no_framework_and_no_torch():
 
 
 def test_the_public_names():
-    expected = """Embedder Event Intent LLMJudge Policy Price Reply Request Result SemanticCache
-        SetupError Stats StoreError Usage asking depends_on history_as scope"""
+    expected = """Costs Embedder Event Intent LLMJudge Policy Price Reply Request Result
+        SemanticCache SetupError Stats StoreError Usage asking calibrate compare depends_on doctor
+        download history_as replay review scope warm"""
     assert semcache_core.__all__ == expected.split()

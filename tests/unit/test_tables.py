@@ -26,6 +26,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, text):
         (b"question,intent\nWhy?,a", "no header with the columns text, category"),
         (b"text,category\nWhy?,a\nHow?", "line 3: no value for category"),
         (b"text,category\nWhy, oh why?,a", "line 2: more cells"),
+        (b'text,category\n"Why?,a\nHow?,b\n"What" now?,c', "line 2: a quote is not closed"),
         ("text,category".encode("utf-16"), "not UTF-8"),
     ],
 )

@@ -51,22 +51,26 @@ class Exchange(Generic[A]):
         """The answer as plain data, and the finish reason of each of its choices."""
         raise NotImplementedError
 
-    def begin(self) -> Steps[A | None]:
-        """A hit or, if None, an open request that needs `finish` or `abandon`."""
-        return self._path.failing_open(self._begin())
+    def begin(
+        self, fresh: Callable[[], Steps[A]] | None = None, *, streamed: bool = False
+    ) -> Steps[A | None]:
+        """A hit or, if None, an open request that needs `finish` or `abandon`.
+
+        `fresh` asks the model, should a hit be audited.
+        """
+
+        def audit() -> Steps[Reply]:
+            assert fresh
+            answer = yield from fresh()
+            return self._reply(lambda: answer, streamed=streamed)
+
+        return self._path.failing_open(self._begin(audit if fresh else None))
 
     def finish(self, answer: Callable[[], A], *, streamed: bool) -> Steps[None]:
         lookup, self._lookup = self._lookup, None
-        if lookup is None:
-            return
-        try:
-            reply, reported = self.to_reply(answer())
-            model = [self.request.endpoint, self.request.model]
-            finish = self._path.finishes.settle(model, reported, streamed=streamed)
-            reply = reply if reply.finish != "complete" else replace(reply, finish=finish)
-        except Exception:
-            reply = Reply(None, finish="other")
-        self._entry_id = (yield from self._path.finish(lookup, reply)).entry_id
+        if lookup:
+            reply = self._reply(answer, streamed=streamed)
+            self._entry_id = (yield from self._path.finish(lookup, reply)).entry_id
 
     def abandon(self) -> None:
         lookup, self._lookup = self._lookup, None
@@ -85,7 +89,10 @@ class Exchange(Generic[A]):
     def answer(
         self, ask: Steps[R], of_hit: Callable[[A], R], to_answer: Callable[[R], A]
     ) -> Steps[R]:
-        if (hit := (yield from self.begin())) is not None:
+        def fresh() -> Steps[A]:
+            return to_answer((yield from ask))
+
+        if (hit := (yield from self.begin(fresh))) is not None:
             return of_hit(hit)
         try:
             response = yield from ask
@@ -101,7 +108,9 @@ class Exchange(Generic[A]):
         merge: Callable[[list[C]], A],
     ) -> Iterator[C]:
         """Pass chunks on as they come, and at the end store what they merge into."""
-        if (hit := run(self.begin())) is not None:
+        if (
+            hit := run(self.begin(lambda: call(lambda: merge(list(ask()))), streamed=True))
+        ) is not None:
             yield from replay(hit)
             return
         with ExitStack() as ending:
@@ -120,7 +129,10 @@ class Exchange(Generic[A]):
         replay: Callable[[A], Iterable[C]],
         merge: Callable[[list[C]], A],
     ) -> AsyncGenerator[C, None]:
-        if (hit := await arun(self.begin())) is not None:
+        async def whole() -> A:
+            return merge([chunk async for chunk in await arun(call(ask))])
+
+        if (hit := await arun(self.begin(lambda: call(whole), streamed=True))) is not None:
             for chunk in replay(hit):
                 yield chunk
             return
@@ -134,9 +146,19 @@ class Exchange(Generic[A]):
                 yield chunk
             await arun(self.finish(lambda: merge(chunks), streamed=True))
 
-    def _begin(self) -> Steps[A | None]:
+    def _reply(self, answer: Callable[[], A], *, streamed: bool) -> Reply:
+        try:
+            reply, reported = self.to_reply(answer())
+            model = [self.request.endpoint, self.request.model]
+            finish = self._path.finishes.settle(model, reported, streamed=streamed)
+        except Exception:
+            return Reply(None, finish="other")
+        return reply if reply.finish != "complete" else replace(reply, finish=finish)
+
+    def _begin(self, audit: Callable[[], Steps[Reply]] | None) -> Steps[A | None]:
         with self._surroundings.restored():
-            lookup = yield from self._path.begin(self.describe(), restore=self.restore)
+            self.request = self.describe()
+            lookup = yield from self._path.begin(self.request, restore=self.restore, fresh=audit)
         self.request = lookup.request
         if not lookup.result.hit:
             self._lookup = lookup

@@ -17,7 +17,17 @@ _ARGUMENT_KEYS = ("args", "input", "tool_kwargs")
 
 
 def match_details(hit: Result) -> dict[str, Any]:
-    names = ("hit", "outcome", "reason", "distance", "matched", "age", "entry_id")
+    names = (
+        "hit",
+        "outcome",
+        "reason",
+        "distance",
+        "matched",
+        "age",
+        "entry_id",
+        "intent",
+        "match",
+    )
     return {name: getattr(hit, name) for name in names}
 
 

@@ -7,6 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from semcache_core.concurrency.steps import Steps, wait
@@ -14,7 +15,7 @@ from semcache_core.concurrency.steps import Steps, wait
 T = TypeVar("T")
 
 _IDLE_SECONDS = 10
-_worker = threading.local()
+_inside = ContextVar("semcache_inside", default=False)
 _lanes: weakref.WeakSet["Lane"] = weakref.WeakSet()
 
 
@@ -22,9 +23,13 @@ class Fault(Exception):
     """A part of the cache failed. The message holds no text of the request."""
 
 
-def in_lane() -> bool:
-    """Whether this code was called by the cache itself, as a judge's model is."""
-    return hasattr(_worker, "lane")
+def enter_cache() -> None:
+    _inside.set(True)
+
+
+def inside_cache() -> bool:
+    """Whether this code was called by the cache itself, as for a judge or an audit."""
+    return _inside.get()
 
 
 class Lane:
@@ -61,7 +66,7 @@ class Lane:
         return future
 
     def _work(self) -> None:
-        _worker.lane = self
+        enter_cache()
         while True:
             with self._changed:
                 self._idle += 1

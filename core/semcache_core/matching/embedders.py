@@ -39,18 +39,18 @@ class Embedder:
         self._known: LRUCache[str, Vector] = LRUCache(_REMEMBERED_BYTES, lambda v: v.nbytes)
 
     def __call__(self, text: str) -> Vector:
-        if (vector := self._recall(text)) is None:
+        if (vector := self.recall(text)) is None:
             vector = unit(self._function(text))
             with self._lock:
                 self._known[digest(text)] = vector
         return vector
 
     def embed(self, text: str, budget: Budget) -> Steps[Vector]:
-        if (vector := self._recall(text)) is not None:
+        if (vector := self.recall(text)) is not None:
             return vector
         return (yield from budget.spend(self.lane, partial(self, text)))
 
-    def _recall(self, text: str) -> Vector | None:
+    def recall(self, text: str) -> Vector | None:
         with self._lock:
             return self._known.get(digest(text))
 

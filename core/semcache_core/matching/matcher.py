@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from semcache_core.concurrency.lanes import Budget
 from semcache_core.concurrency.steps import Steps
@@ -23,10 +24,11 @@ class Matcher:
     verifier: Verifier
     near: float
     far: float
+    confidence: float
 
     @property
     def name(self) -> str:
-        return digest(self.embedder.name, self.verifier.name, self.near, self.far)
+        return digest(self.embedder.name, self.verifier.name, self.near, self.far, self.confidence)
 
     def judge(
         self, question: str, nearest: Sequence[tuple[str, float]], budget: Budget
@@ -39,15 +41,18 @@ class Matcher:
         for stored, distance in nearest:
             if distance > self.far:
                 return [*judged, Candidate(stored, distance, "no stored question is near enough")]
+            score = None
             if difference := veto(stored, question):
                 verdict = f"the questions differ in {difference}"
             elif distance < self.near:
                 verdict = NEAR
             else:
                 verifications += 1
-                same = yield from self.verifier.accepts(stored, question, budget)
+                verify = partial(self.verifier.confidence, stored, question)
+                score = yield from budget.spend(self.verifier.lane, verify)
+                same = score >= self.confidence
                 verdict = VERIFIED if same else "the verifier found the questions different"
-            judged.append(Candidate(stored, distance, verdict))
+            judged.append(Candidate(stored, distance, verdict, score))
             if verdict in MATCHES or verifications == _VERIFICATIONS:
                 break
         return judged

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from semcache_core.errors import SetupError
 from semcache_core.matching.embedders import Embedder
 from semcache_core.matching.matcher import Matcher
 from semcache_core.matching.verifiers import Verifier
@@ -28,6 +29,10 @@ class Matchers:
         own = embedder if isinstance(embedder, Embedder | None) else Embedder(embedder)
         self._verifier = default_verifier(folder) if verifier is None else Verifier.of(verifier)
         self._embedder = own or default_embedder(folder)
+        if policy.embedder and self._embedder and policy.embedder != self._embedder.name:
+            raise SetupError(
+                "This policy was calibrated for another embedder. Calibrate again with yours."
+            )
         if own and any(policy.distances(intent)[1] is None for intent in policy.intents):
             log.warning(
                 "SemCache: the default far distance suits only the default embedder, so with "
@@ -40,4 +45,6 @@ class Matchers:
             return None
         near, far = self._policy.distances(intent)
         far = next(limit for limit in (far, self._embedder.far, 2.0) if limit is not None)
-        return Matcher(self._embedder, self._verifier, near, far)
+        return Matcher(
+            self._embedder, self._verifier, near, far, intent.confidence or self._policy.confidence
+        )

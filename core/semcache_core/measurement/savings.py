@@ -1,6 +1,5 @@
 """What each tier saved, in tokens and at the user's prices."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import Annotated, NamedTuple
 
@@ -25,11 +24,6 @@ class Saving:
     tokens: int = 0
     cost: float | None = None  # None: no price was given
     counted_by: dict[str, int] = field(default_factory=dict)  # provider, tiktoken or estimate
-
-    def __add__(self, other: "Saving") -> "Saving":
-        costs = [cost for cost in (self.cost, other.cost) if cost is not None]
-        counted_by = dict(Counter(self.counted_by) + Counter(other.counted_by))
-        return Saving(self.tokens + other.tokens, sum(costs) if costs else None, counted_by)
 
 
 def of_a_hit(usage: Usage, price: Price | None) -> Saving:

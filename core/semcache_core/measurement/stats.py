@@ -1,101 +1,136 @@
-"""Counts this process's decisions and passes them to the application's hook."""
+"""What the fleet's counts come to."""
 
-import threading
-from collections import Counter
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from semcache_core.measurement import savings
-from semcache_core.measurement.advice import Advice
+from semcache_core.measurement.rates import Rate, rate
 from semcache_core.measurement.savings import Saving
-from semcache_core.options import Options
-from semcache_core.path.turn import Lookup
-from semcache_core.request import Usage
-from semcache_core.results import Event, Result
+from semcache_core.measurement.tally import Counts
+from semcache_core.reports.display import Displayed
+
+DIMENSIONS = ("intent", "language", "tenant", "age", "distance")
+TIERS = ("exact", "semantic", "prefix")
 
 
 @dataclass(frozen=True)
-class Stats:
+class Figures:
+    """For all requests, or for one slice. A rate is None until it has been measured."""
+
     requests: int
     exact: int
     semantic: int
     misses: int
     bypasses: int
-    hit_rate: float | None  # None before the first request
+    hit_rate: float | None
+    match_rate: float | None  # with the hits that shadow mode and audits withheld
+    semantic_share: float | None  # of the matches
+    false_hit_rate: Rate | None  # wrong answers per hit
+    audits: dict[str, int]  # of semantic matches: right, wrong, cannot_tell, skipped
+    exact_disagreement: Rate | None  # in shadow mode: how often the model differs from itself
+    reported: int  # by the application, as bad
+    rephrased: int  # hits that the same person asked again in other words
+
+
+@dataclass(frozen=True)
+class Mean:
+    value: float
+    low: float | None
+    high: float | None
+    of: int
+
+
+@dataclass(frozen=True)
+class Arm(Figures):
+    seconds: Mean | None  # for a request, the model included
+    outcomes: dict[str, Mean]
+
+
+@dataclass(frozen=True, repr=False)
+class Stats(Displayed, Figures):
+    by: dict[str, dict[str, Figures]]  # intent, language, tenant, age, distance
+    arms: dict[str, Arm]  # in shadow mode: control, cached
     reasons: dict[str, int]  # of misses and bypasses, the most frequent first
     not_stored: dict[str, int]
+    alerts: dict[str, int]
     saved: dict[str, Saving]  # by tier: exact, semantic and prefix
     seconds_saved: float
-    entries: int | None  # in the whole store; None if it cannot be reached
+    entries: int | None  # None if the store cannot be reached
 
 
-class Recorder:
-    def __init__(self, options: Options) -> None:
-        self._options = options
-        self._lock = threading.RLock()  # collecting an abandoned stream records from anywhere
-        self._outcomes: Counter[str] = Counter()
-        self._reasons: Counter[str] = Counter()
-        self._not_stored: Counter[str] = Counter()
-        self._saved = dict.fromkeys(["exact", "semantic", "prefix"], Saving())
-        self._seconds = 0.0
-        self.advice = Advice()
+def summarise(counts: Counts, entries: int | None) -> Stats:
+    def under(dimension: str) -> dict[str, dict[str, float]]:
+        return {value: metrics for (d, value), metrics in sorted(counts.items()) if d == dimension}
 
-    def record(self, lookup: Lookup, result: Result, spent: Usage | None = None) -> None:
-        price = self._options.prices.get(lookup.request.model or "")
-        entry = lookup.turn.served if lookup.turn and result.hit else None
-        if entry:
-            saving = savings.of_a_hit(entry.usage, price)
-        else:
-            saving = savings.of_a_prefix(spent, price) if spent else Saving()
-        seconds = max(0.0, entry.generation_seconds - lookup.seconds) if entry else 0.0
-        with self._lock:
-            self._outcomes[result.outcome] += 1
-            self._saved[result.outcome if result.hit else "prefix"] += saving
-            self._seconds += seconds
-            if not result.hit:
-                self._reasons[result.reason] += 1
-            if result.not_stored_because:
-                self._not_stored[result.not_stored_because] += 1
-            self.advice.consider(lookup)
-        try:
-            if self._options.on_event:
-                self._options.on_event(self._event(lookup, result, saving, seconds))
-        except Exception as error:
-            self.advice.say_once(f"on_event raised {type(error).__name__}; requests go on.")
+    def ranked(dimension: str) -> dict[str, int]:
+        totals = {value: int(metrics["count"]) for value, metrics in under(dimension).items()}
+        return dict(sorted(totals.items(), key=lambda item: -item[1]))
 
-    def stats(self, entries: int | None) -> Stats:
-        with self._lock:
-            counts, requests = self._outcomes, self._outcomes.total()
-            return Stats(
-                requests=requests,
-                exact=counts["exact"],
-                semantic=counts["semantic"],
-                misses=counts["miss"],
-                bypasses=counts["bypass"],
-                hit_rate=(counts["exact"] + counts["semantic"]) / requests if requests else None,
-                reasons=dict(self._reasons.most_common()),
-                not_stored=dict(self._not_stored.most_common()),
-                saved=dict(self._saved),
-                seconds_saved=self._seconds,
-                entries=entries,
-            )
-
-    def _event(self, lookup: Lookup, result: Result, saving: Saving, seconds: float) -> Event:
-        distances = tuple(candidate.distance for candidate in result.candidates)
-        # A request that was never admitted may hold a secret.
-        with_text = self._options.text_in_events and lookup.turn is not None
-        return Event(
-            outcome=result.outcome,
-            reason=result.reason,
-            scope=lookup.turn.scope if lookup.turn else None,
-            intent=result.intent,
-            distances=distances or (() if result.distance is None else (result.distance,)),
-            entry_id=result.entry_id,
-            age=result.age,
-            seconds=lookup.seconds,
-            stored=result.stored,
-            not_stored_because=result.not_stored_because,
-            tokens_saved=saving.tokens,
-            cost_saved=saving.cost,
-            seconds_saved=seconds,
-            question=lookup.request.question if with_text else None,
+    arms = {
+        arm: Arm(
+            **vars(figures_of(metrics)),
+            seconds=_mean(counts["seconds", arm]),
+            outcomes={
+                name: m for name, sums in under(f"outcome:{arm}").items() if (m := _mean(sums))
+            },
         )
+        for arm, metrics in under("arm").items()
+    }
+    return Stats(
+        **vars(figures_of(counts["all", ""])),
+        by={d: {value: figures_of(m) for value, m in under(d).items()} for d in DIMENSIONS},
+        arms=arms,
+        reasons=ranked("reason"),
+        not_stored=ranked("not_stored"),
+        alerts=ranked("alert"),
+        saved={tier: _saving(counts["saved", tier]) for tier in TIERS},
+        seconds_saved=counts["all", ""]["seconds_saved"],
+        entries=entries,
+    )
+
+
+def figures_of(metrics: Mapping[str, float]) -> Figures:
+    def n(*names: str) -> int:
+        return int(sum(metrics.get(name, 0) for name in names))
+
+    requests, semantic = (
+        n("exact", "semantic", "miss", "bypass"),
+        n("semantic", "withheld_semantic"),
+    )
+    matches = semantic + n("exact", "withheld_exact")
+    wrong = rate(n("wrong"), n("wrong", "right"))
+    return Figures(
+        requests=requests,
+        exact=n("exact"),
+        semantic=n("semantic"),
+        misses=n("miss"),
+        bypasses=n("bypass"),
+        hit_rate=n("exact", "semantic") / requests if requests else None,
+        match_rate=matches / requests if requests else None,
+        semantic_share=semantic / matches if matches else None,
+        # Only semantic hits are audited, since an exact hit cannot be a wrong match.
+        false_hit_rate=wrong.scaled(semantic / matches) if wrong and matches else None,
+        audits={name: n(name) for name in ("right", "wrong", "cannot_tell", "skipped")},
+        exact_disagreement=rate(n("exact_wrong"), n("exact_wrong", "exact_right")),
+        reported=n("reported"),
+        rephrased=n("rephrased"),
+    )
+
+
+def _mean(sums: Mapping[str, float]) -> Mean | None:
+    if not (count := int(sums.get("count", 0))):
+        return None
+    mean = sums["sum"] / count
+    if count == 1:
+        return Mean(mean, None, None, 1)
+    half = 1.96 * math.sqrt(max(0.0, sums["squares"] / count - mean**2) / (count - 1))
+    return Mean(mean, mean - half, mean + half, count)
+
+
+def _saving(metrics: Mapping[str, float]) -> Saving:
+    counted_by = {k: int(n) for k, n in metrics.items() if k not in ("cost", "priced") and n}
+    return Saving(
+        sum(counted_by.values()),
+        metrics.get("cost", 0) if metrics.get("priced") else None,
+        counted_by,
+    )

@@ -5,13 +5,17 @@ import warnings
 from collections.abc import Callable
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from semcache_core.concurrency.lanes import Lane
 from semcache_core.errors import SetupError
 from semcache_core.matching.embedders import Embedder
 from semcache_core.matching.verifiers import Verifier
 from semcache_core.models.files import DEBERTA, MINILM
+
+if TYPE_CHECKING:
+    from semcache_core.models.agreement import Agreement
+    from semcache_core.models.sameness import Sameness
 
 T = TypeVar("T")
 FAR = 0.45
@@ -43,18 +47,30 @@ def _embedder(folder: Path | None) -> Embedder | None:
 
 
 @cache
-def _verifier(folder: Path | None) -> Verifier | None:
+def _sameness(folder: Path | None) -> "Sameness | None":
     if (embedder := _embedder(folder)) is None:
         return None
+    from semcache_core.models.sameness import Sameness
 
-    def load() -> Verifier:
-        from semcache_core.models.sameness import Sameness
+    return _attempt(lambda: Sameness(DEBERTA.locate(folder), embedder), DEBERTA.repo)
 
-        model = Sameness(DEBERTA.locate(folder), embedder)
-        # A retriever and then its model call ask about the same pair.
-        return Verifier(model.name, lru_cache(256)(model), Lane("verifier", 1, local_model=True))
 
-    return _attempt(load, DEBERTA.repo)
+@cache
+def _verifier(folder: Path | None) -> Verifier | None:
+    if (model := _sameness(folder)) is None:
+        return None
+    # A retriever and then its model call ask about the same pair.
+    return Verifier(model.name, lru_cache(256)(model), Lane("verifier", 1, local_model=True))
+
+
+@cache
+def default_judge(folder: Path | None) -> "Agreement | None":
+    """Loaded at the first audit whose two answers are not identical."""
+    from semcache_core.models.agreement import Agreement
+
+    with _loading:
+        embedder, sameness = _embedder(folder), _sameness(folder)
+    return Agreement(DEBERTA.locate(folder), sameness, embedder) if embedder and sameness else None
 
 
 def _attempt(load: Callable[[], T], name: str) -> T | None:

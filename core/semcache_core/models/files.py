@@ -1,5 +1,6 @@
 """Finds the default models' files, in a folder of the user's or on Hugging Face."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,13 +22,25 @@ class ModelFiles:
 
             paths = [hf_hub_download(self.repo, n, revision=self.revision) for n in self.names]
             return Path(paths[0]).parent
-        home = folder / self.repo.split("/")[1]
-        if missing := [name for name in self.names if not (home / name).is_file()]:
-            raise SetupError(
-                f"{home} lacks {', '.join(missing)}. Fill it with: hf download {self.repo} "
-                f"{' '.join(self.names)} --revision {self.revision} --local-dir {home}"
-            )
-        return home
+        if not self.at_hand(folder):
+            raise SetupError(f"{folder} lacks {self.repo}. Run `semcache download --to {folder}`.")
+        return self.home(folder)
+
+    def home(self, folder: Path) -> Path:
+        return folder / self.repo.split("/")[1]
+
+    def at_hand(self, folder: Path | None) -> bool:
+        if folder:
+            return all((self.home(folder) / name).is_file() for name in self.names)
+        from huggingface_hub import try_to_load_from_cache
+
+        found = (try_to_load_from_cache(self.repo, n, revision=self.revision) for n in self.names)
+        return all(isinstance(path, str) for path in found)
+
+
+def named_folder(given: str | os.PathLike[str] | None = None) -> Path | None:
+    folder = given or os.environ.get("SEMCACHE_MODELS")
+    return Path(folder).expanduser().absolute() if folder else None
 
 
 MINILM = ModelFiles(

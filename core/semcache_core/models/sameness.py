@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -25,9 +26,11 @@ class Sameness:
         self._weights: dict[str, float] = json.loads(WEIGHTS.read_bytes())
         self.name = hashlib.sha256(TUNING.read_bytes() + WEIGHTS.read_bytes()).hexdigest()
 
-    def __call__(self, a: str, b: str) -> bool:
-        signals = self.signals(a, b)
-        return bool(signals) and sum(w * signals[name] for name, w in self._weights.items()) > 0
+    def __call__(self, a: str, b: str) -> float:
+        """The probability that one answer serves both."""
+        if not (signals := self.signals(a, b)):
+            return 0.0
+        return 1 / (1 + math.exp(-sum(w * signals[name] for name, w in self._weights.items())))
 
     def signals(self, a: str, b: str) -> dict[str, float]:
         """Empty if the pair is too long to read."""

@@ -1,7 +1,7 @@
 """Puts the cache between an openai client and its own HTTP client."""
 
 import importlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
@@ -64,7 +64,8 @@ class _Proxy:
         exchange = HttpExchange.of(self._cache, request, self.inner.auth)
         if exchange is None:
             return (yield from call(partial(self.inner.send, request, **options)))
-        if (hit := (yield from exchange.begin())) is not None:
+        fresh = partial(self._ask_unstreamed, request, exchange.unstreamed_body)
+        if (hit := (yield from exchange.begin(fresh))) is not None:
             headers, content = yield from exchange.replay(hit)
             response = self._library.Response(
                 200, headers=headers, content=content, request=request
@@ -73,13 +74,7 @@ class _Proxy:
             return response
         try:
             if body := (yield from exchange.amended_body(prefix_cache=self._prefix_cache)):
-                request = self._library.Request(
-                    request.method,
-                    request.url,
-                    headers=_plain(request.headers),
-                    content=body,
-                    extensions=request.extensions,
-                )
+                request = self._with_body(request, body)
             response = yield from call(partial(self.inner.send, request, **options))
             if response.status_code == 200 and "event-stream" in response.headers.get(
                 "content-type", ""
@@ -102,6 +97,16 @@ class _Proxy:
         finally:
             if exchange:
                 exchange.abandon()
+
+    def _ask_unstreamed(self, request: Any, body: Callable[[], bytes]) -> Steps[Any]:
+        response = yield from call(partial(self.inner.send, self._with_body(request, body())))
+        return response.raise_for_status().json()
+
+    def _with_body(self, request: Any, body: bytes) -> Any:
+        headers, extensions = _plain(request.headers), request.extensions
+        return self._library.Request(
+            request.method, request.url, headers=headers, content=body, extensions=extensions
+        )
 
 
 class _SyncProxy(_Proxy):

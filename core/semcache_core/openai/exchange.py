@@ -89,6 +89,11 @@ class HttpExchange(Exchange[Json]):
             body["prompt_cache_key"] = prompt_cache_key(self.request)
         return None if body == self._body else json.dumps(body).encode()
 
+    def unstreamed_body(self) -> bytes:
+        return json.dumps(
+            {k: v for k, v in self._body.items() if not k.startswith("stream")}
+        ).encode()
+
     def receive(self, data: bytes) -> Steps[None]:
         self._unread += data
         if b"\n" not in data:

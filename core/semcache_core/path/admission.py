@@ -3,13 +3,14 @@
 import time
 from dataclasses import dataclass, field
 
-from semcache_core.concurrency.lanes import Budget, in_lane
+from semcache_core.concurrency.lanes import Budget, inside_cache
 from semcache_core.concurrency.steps import Steps
 from semcache_core.errors import Bypass
 from semcache_core.freshness import Versions
 from semcache_core.matching.setup import Matchers
 from semcache_core.options import Options
 from semcache_core.path.address import Space, request_names, scope_digest
+from semcache_core.path.audits import arm_of
 from semcache_core.path.turn import Turn
 from semcache_core.policy.screen import Screen
 from semcache_core.request import Request
@@ -25,7 +26,7 @@ class Admission:
 
     def admit(self, request: Request, sources: Versions, *, sees_all: bool) -> Steps[Turn]:
         """Raises `Bypass` for a request that is not for the cache."""
-        if in_lane():
+        if inside_cache():
             raise Bypass("the cache itself made this call")
         names = request_names(request, self.options.require)
         # Only a framework, which names the endpoint, runs a call later than it was written.
@@ -41,6 +42,7 @@ class Admission:
         scope = scope_digest(request, names, history)
         space, matcher = Space.private(scope, intent), self.matchers.of(intent)
         turn = Turn(request, names, sources, scope, space, ruling.reason, intent, matcher, budget)
+        turn.arm = arm_of(names, self.options)
         if history and ruling.self_contained and self.options.policy.share_across_conversations:
             turn.outside_conversation = Space.private(scope_digest(request, names, []), intent)
         return turn

@@ -5,6 +5,9 @@ from pydantic import BaseModel, JsonValue
 from semcache_core.freshness import tags
 from semcache_core.request import Usage
 from semcache_core.scoping import Value
+from semcache_core.stores.contract import Record
+
+_YEAR = 365 * 86400
 
 
 class Entry(BaseModel, frozen=True):
@@ -13,6 +16,7 @@ class Entry(BaseModel, frozen=True):
     space: str  # the digest of scope and intent, checked again on every read
     question: str
     answer: JsonValue
+    text: str  # the start of the answer, as a person would read it
     names: dict[str, Value | list[Value]]
     model: str | None
     intent: str | None
@@ -36,3 +40,9 @@ class Wording(BaseModel, frozen=True):
     entry_key: str
     entry_id: str
     distance: float
+    match: str
+
+
+def block_record(match: str, now: float) -> Record:
+    """Says that two questions differ. It holds no text, and outlives their entries."""
+    return Record(match, "note", b"wrong", frozenset(), now + _YEAR)

@@ -11,6 +11,7 @@ from semcache_core.concurrency.steps import Steps
 from semcache_core.freshness import outdated, tags
 from semcache_core.matching.matcher import CANDIDATES, MATCHES
 from semcache_core.matching.wording import trim
+from semcache_core.measurement.samples import SampleKind, sample_record
 from semcache_core.path.address import Space, public_spaces
 from semcache_core.path.entries import Entry, Wording
 from semcache_core.path.switch import off_flags
@@ -75,15 +76,26 @@ class Reader:
         judged = yield from matcher.judge(turn.request.question, nearest, turn.budget)
         if not judged:
             return self._miss(_NOTHING)
-        if (best := judged[-1]).verdict not in MATCHES:
-            miss = self._miss(judged[0].verdict)
-            return replace(miss, distance=judged[0].distance, candidates=tuple(judged))
-        entry = usable[len(judged) - 1][0].entry
+        best, served = (judged[-1], True) if judged[-1].verdict in MATCHES else (judged[0], False)
+        entry = usable[len(judged) - 1 if served else 0][0].entry
+        if remember and turn.kind == "entry" and best.distance <= matcher.far:
+            kind: SampleKind = "match" if served else "near miss"
+            yield from self._keep(sample_record(turn, entry, kind, best.distance, best.verdict))
+        if not served:
+            return replace(
+                self._miss(best.verdict), distance=best.distance, candidates=tuple(judged)
+            )
+        wording = Wording(
+            entry_key=entry.key,
+            entry_id=entry.id,
+            distance=best.distance,
+            match=turn.match_with(entry),
+        )
         # Verifying takes long enough for an invalidation or the kill switch to come between.
-        if not (hit := (yield from self._fetch(entry.key, entry.id, best.verdict, best.distance))):
+        if not (hit := (yield from self._fetch(wording, best.verdict))):
             return self._miss("the match was removed during the lookup")
         if remember:
-            yield from self._remember(entry, best.distance)
+            yield from self._remember(wording, entry)
         return replace(hit, candidates=tuple(judged))
 
     def _held(self, keys: Sequence[str], snapshot: Snapshot) -> Iterator[_Found]:
@@ -98,26 +110,29 @@ class Reader:
             wording = Wording.model_validate_json(body)
         except ValueError:
             return None
-        reason = "a wording verified before"
-        return (
-            yield from self._fetch(wording.entry_key, wording.entry_id, reason, wording.distance)
-        )
+        return (yield from self._fetch(wording, "a wording verified before"))
 
-    def _fetch(self, key: str, id_: str, reason: str, distance: float) -> Steps[Result | None]:
-        snapshot = yield from self._read([key])
-        found = self._open(snapshot.bodies.get(key))
-        if not found or found.entry.id != id_ or snapshot.flags & off_flags(self._turn.intent_name):
+    def _fetch(self, wording: Wording, reason: str) -> Steps[Result | None]:
+        snapshot = yield from self._read([wording.entry_key, wording.match])
+        if wording.match in snapshot.bodies:
+            self._passed_over = "this match was found wrong before"
             return None
-        return self._hit("semantic", reason, found, distance)
+        found = self._open(snapshot.bodies.get(wording.entry_key))
+        switched_off = snapshot.flags & off_flags(self._turn.intent_name)
+        if not found or found.entry.id != wording.entry_id or switched_off:
+            return None
+        return replace(self._hit("semantic", reason, found, wording.distance), match=wording.match)
 
-    def _remember(self, entry: Entry, distance: float) -> Steps[None]:
-        turn = self._turn
-        assert turn.wording_key and turn.ticket
-        body = Wording(entry_key=entry.key, entry_id=entry.id, distance=distance).model_dump_json()
+    def _remember(self, wording: Wording, entry: Entry) -> Steps[None]:
+        turn, body = self._turn, wording.model_dump_json()
+        assert turn.wording_key
         labels = entry.tags() | tags(turn.names)
-        record = Record(turn.wording_key, "note", body.encode(), labels, entry.expires_at)
-        with suppress(Fault):  # the hit stands without it
-            yield from self._ask(partial(self._store.write, record, turn.ticket))
+        return self._keep(Record(turn.wording_key, "note", body.encode(), labels, entry.expires_at))
+
+    def _keep(self, note: Record) -> Steps[None]:
+        if self._turn.ticket:
+            with suppress(Fault):  # the lookup stands without it
+                yield from self._ask(partial(self._store.write, note, self._turn.ticket))
 
     def _open(self, body: bytes | None) -> _Found | None:
         """The entry, if this request may be served from it."""
@@ -131,12 +146,14 @@ class Reader:
             return None
         if entry.space not in [space.id for space in (self._turn.space, *self._shared)]:
             self._passed_over = "the store returned an entry of another scope"
+            self._turn.noticed.add("wrong_scope")
         elif self._flags & off_flags(entry.intent):  # a published entry may be of another intent
             self._passed_over = DISABLED
         elif entry.expires_at <= self._clock():
             self._passed_over = "the stored answer has expired"
         elif outdated(entry.sources, self._turn.sources):
             self._passed_over = "a source has another version"
+            self._turn.noticed.add("stale_source")
         else:
             return _Found(entry, answer)
         return None

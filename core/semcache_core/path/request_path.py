@@ -14,8 +14,11 @@ from semcache_core.concurrency.steps import Steps, call
 from semcache_core.errors import Bypass
 from semcache_core.freshness import Sources, Versions
 from semcache_core.hints import with_hints
-from semcache_core.measurement.stats import Recorder
+from semcache_core.measurement.judges import Judge
+from semcache_core.measurement.recorder import Recorder
+from semcache_core.measurement.tally import Tally
 from semcache_core.path.admission import Admission
+from semcache_core.path.audits import Audits, arm_of
 from semcache_core.path.notes import Notes
 from semcache_core.path.reader import Reader
 from semcache_core.path.tickets import Tickets
@@ -23,6 +26,7 @@ from semcache_core.path.turn import Lookup, Turn
 from semcache_core.path.writer import Writer
 from semcache_core.request import Reply, Request, Usage
 from semcache_core.results import Result
+from semcache_core.scoping import current_names
 from semcache_core.stores.contract import Kind, Store
 
 T = TypeVar("T")
@@ -30,7 +34,7 @@ Restore = Callable[[Any], Any]
 
 
 class RequestPath:
-    def __init__(self, store: Store, admission: Admission) -> None:
+    def __init__(self, store: Store, admission: Admission, tally: Tally, judge: Judge) -> None:
         self._store, self._admission = store, admission
         self._options = options = admission.options
         self._lane = Lane("store", store.concurrency)
@@ -39,29 +43,43 @@ class RequestPath:
         self.writer = Writer(store, self._lane, options.policy, options.ttl, options.clock)
         self.notes = Notes(store, self._lane, options)
         self.finishes = Finishes()
-        self.recorder = Recorder(options)
+        self.recorder = Recorder(tally, options)
+        self.audits = Audits(store, judge, self.recorder, options)
 
     def get_or_call(
         self, question: str | Request, ask: Callable[[], Any], sources: Sources, ttl: float | None
     ) -> Steps[Result]:
-        lookup = yield from self.begin(question, sources)
+        def fresh() -> Steps[Reply]:
+            return _as_reply((yield from call(ask)))
+
+        lookup = yield from self.begin(question, sources, fresh=fresh)
         if lookup.result.hit:
             return lookup.result
         try:
             with freshness.collecting() as named:
-                answer = yield from call(ask)
+                reply = yield from fresh()
         except BaseException:
             self.abandon(lookup)
             raise
-        return (yield from self.finish(lookup, _as_reply(answer), ttl=ttl, sources=named))
+        return (yield from self.finish(lookup, reply, ttl=ttl, sources=named))
 
     def begin(
-        self, question: str | Request, sources: Sources = (), restore: Restore | None = None
+        self,
+        question: str | Request,
+        sources: Sources = (),
+        restore: Restore | None = None,
+        fresh: Callable[[], Steps[Reply]] | None = None,
     ) -> Steps[Lookup]:
-        """Look up, as one who will call the model. All but a hit needs `finish` or `abandon`."""
+        """Look up, as one who will call the model. All but a hit needs `finish` or `abandon`.
+
+        With `fresh`, which calls the model, a hit can be audited in the background.
+        """
         lookup = yield from self._look_up(question, sources, restore, lead=True)
+        lookup = self._tried(lookup, calls_model=True, in_background=fresh is not None)
         if lookup.result.hit:
             self._close(lookup, lookup.result)
+        if fresh and lookup.turn and lookup.turn.audited:
+            yield from self.audits.start(lookup, fresh())
         return lookup
 
     def finish(
@@ -74,7 +92,9 @@ class RequestPath:
     ) -> Steps[Result]:
         result = replace(lookup.result, answer=reply.answer)
         try:
-            if lookup.turn and result.outcome == "miss":
+            if lookup.turn and lookup.turn.withheld:
+                self.audits.compare(lookup, reply)
+            elif lookup.turn and result.outcome == "miss":
                 lookup.turn.sources = {**lookup.turn.sources, **(sources or {})}
                 seconds = time.monotonic() - lookup.ended
                 result = yield from self._write(lookup.turn, reply, result, ttl, seconds)
@@ -91,9 +111,9 @@ class RequestPath:
     def lookup(
         self, question: str | Request, sources: Sources = (), restore: Restore | None = None
     ) -> Steps[Result]:
-        lookup = yield from self._look_up(question, sources, restore)
+        lookup = self._tried((yield from self._look_up(question, sources, restore)))
         if lookup.turn and not lookup.result.hit:
-            self._tickets.keep(lookup.turn)
+            self._tickets.keep(lookup)
         self._close(lookup, lookup.result)
         return lookup.result
 
@@ -109,8 +129,11 @@ class RequestPath:
         except Exception as error:
             result = self._turned_away(error)
             return replace(result, answer=reply.answer, not_stored_because=result.reason)
-        self._tickets.restore(turn)
+        earlier = self._tickets.restore(turn)
         result = Result("miss", turn.reusable_because, reply.answer, intent=turn.intent_name)
+        if earlier and earlier.turn and earlier.turn.withheld:
+            self.audits.compare(earlier, reply)
+            return replace(result, not_stored_because=earlier.result.reason)
         try:
             yield from self.writer.prepare(turn)
         except Fault as fault:  # with a ticket but no vector, exact hits are still possible
@@ -122,7 +145,7 @@ class RequestPath:
 
     def look_aside(self, request: Request) -> Steps[Lookup]:
         """Match a question against notes, not answers. Nothing is counted."""
-        return self._look_up(request, (), kind="note")
+        return self._tried((yield from self._look_up(request, (), kind="note")))
 
     def put_aside(self, lookup: Lookup, note: Reply, sources: Versions) -> Steps[None]:
         if (turn := lookup.turn) and turn.intent and turn.ticket:
@@ -162,7 +185,7 @@ class RequestPath:
             turn.kind, turn.restore = kind, restore or turn.restore
             reader = Reader(turn, self._store, self._lane, self._options.clock)
             result = yield from reader.exact()
-            if result.outcome == "miss" and lead:
+            if result.outcome == "miss" and lead and turn.arm != "control":
                 turn.lease = yield from self._flights.join(turn.key)
                 result = yield from reader.exact()  # an identical request may just have ended
             if result.outcome == "miss":
@@ -174,7 +197,20 @@ class RequestPath:
         except BaseException:
             self._release(turn)
             raise
-        return Lookup(request, result, turn, time.monotonic() - started)
+        names = turn.names if turn else {**request.names, **current_names()}
+        arm = arm_of(names, self._options)
+        return Lookup(request, names, replace(result, arm=arm), turn, time.monotonic() - started)
+
+    def _tried(
+        self, lookup: Lookup, *, calls_model: bool = False, in_background: bool = False
+    ) -> Lookup:
+        """After shadow mode and audits have had their say on a hit."""
+        if not (lookup.turn and lookup.result.hit):
+            return lookup
+        result = self.audits.decide(
+            lookup.turn, lookup.result, calls_model=calls_model, in_background=in_background
+        )
+        return replace(lookup, result=replace(result, arm=lookup.result.arm))
 
     def _write(
         self, turn: Turn, reply: Reply, result: Result, ttl: float | None, seconds: float

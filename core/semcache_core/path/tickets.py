@@ -3,11 +3,9 @@
 from contextvars import ContextVar
 from uuid import uuid4
 
-from semcache_core.freshness import Versions
-from semcache_core.path.turn import Turn
+from semcache_core.path.turn import Lookup, Turn
 
-_Miss = tuple[str, tuple[str, Versions]]
-_missed: ContextVar[tuple[_Miss, ...]] = ContextVar("semcache_missed", default=())
+_missed: ContextVar[tuple[tuple[str, Lookup], ...]] = ContextVar("semcache_missed", default=())
 _REMEMBERED = 256
 
 
@@ -17,14 +15,14 @@ class Tickets:
     def __init__(self) -> None:
         self._cache = uuid4().hex
 
-    def keep(self, turn: Turn) -> None:
-        if turn.ticket:
-            miss = self._cache + turn.key, (turn.ticket, turn.sources)
-            _missed.set((*_missed.get()[-_REMEMBERED:], miss))
+    def keep(self, lookup: Lookup) -> None:
+        if lookup.turn and lookup.turn.ticket:
+            _missed.set((*_missed.get()[-_REMEMBERED:], (self._cache + lookup.turn.key, lookup)))
 
-    def restore(self, turn: Turn) -> None:
+    def restore(self, turn: Turn) -> Lookup | None:
         """Give a `store` the ticket and the sources of the `lookup` before it."""
         key, missed = self._cache + turn.key, _missed.get()
-        if earlier := dict(missed).get(key):
-            turn.ticket, turn.sources = earlier[0], turn.sources or earlier[1]
+        if (earlier := dict(missed).get(key)) and earlier.turn:
+            turn.ticket, turn.sources = earlier.turn.ticket, turn.sources or earlier.turn.sources
             _missed.set(tuple(miss for miss in missed if miss[0] != key))
+        return earlier

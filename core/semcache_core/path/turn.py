@@ -1,13 +1,14 @@
 """What is known of one request as it goes down the path."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from semcache_core.concurrency.flights import Lease
 from semcache_core.concurrency.lanes import Budget
+from semcache_core.digests import digest
 from semcache_core.freshness import Versions
 from semcache_core.matching.matcher import Matcher
 from semcache_core.matching.wording import canonical
@@ -16,8 +17,8 @@ from semcache_core.path.entries import Entry
 from semcache_core.policy.calls import wants_structure
 from semcache_core.policy.options import Intent
 from semcache_core.request import Request
-from semcache_core.results import Result
-from semcache_core.scoping import Names
+from semcache_core.results import AlertKind, ArmName, Result
+from semcache_core.scoping import Names, partitioning
 from semcache_core.stores.contract import Kind
 from semcache_core.vectors import Vector
 
@@ -44,6 +45,16 @@ class Turn:
     vector: Vector | None = None
     lease: Lease | None = None
     served: Entry | None = None
+    arm: ArmName | None = None
+    withheld: Result | None = None  # a hit that is held back, to compare with a fresh answer
+    audited: bool = False  # a hit that is served, and checked in the background
+    noticed: set[AlertKind] = field(default_factory=set)
+
+    def match_with(self, entry: Entry) -> str:
+        """Names a pair of questions for these callers, whatever the model or the documents."""
+        return digest(
+            "match", partitioning(self.names), sorted([self.form, canonical(entry.question)])
+        )
 
     @property
     def intent_name(self) -> str | None:
@@ -76,7 +87,11 @@ class Lookup:
     """A finished lookup. After a miss, it is what the answer is stored against."""
 
     request: Request
+    names: Mapping[str, object]
     result: Result
     turn: Turn | None
     seconds: float
     ended: float = field(default_factory=time.monotonic)
+
+    def seconds_so_far(self) -> float:
+        return self.seconds + time.monotonic() - self.ended

@@ -61,6 +61,7 @@ class Writer:
             space=turn.space.id,
             question=question,
             answer=reply.answer,
+            text=gate.spoken(reply),
             names=dict(turn.names),
             model=turn.request.model,
             intent=turn.intent_name,

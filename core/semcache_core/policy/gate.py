@@ -9,6 +9,7 @@ from semcache_core.policy.sensitive import has_secret, repeats_personal_data
 from semcache_core.request import Reply, strings_in
 
 MAX_ANSWER_CHARACTERS = 2_000_000
+_SPOKEN_CHARACTERS = 4000
 _UNFINISHED = {
     "truncated": "the answer was truncated",
     "cut": "the answer's stream was cut",
@@ -63,6 +64,14 @@ def fits_only_its_wording(question: str, reply: Reply) -> bool:
 def _tools_called(reply: Reply) -> list[str]:
     written = [name for text in reply.texts or () for name in _WRITTEN_CALL.findall(text)]
     return [*reply.tool_calls, *written]
+
+
+def spoken(reply: Reply) -> str:
+    """The start of what a person would read, for audits and for operators."""
+    try:
+        return "\n".join(readable(reply))[:_SPOKEN_CHARACTERS]
+    except (TypeError, ValueError):
+        return ""
 
 
 def readable(reply: Reply) -> Sequence[str]:

@@ -38,6 +38,7 @@ Distance = Annotated[float, Field(strict=True), AfterValidator(_distance)]
 Near = Annotated[Distance, AfterValidator(_unverified)]
 Seconds = Annotated[float, Field(strict=True), AfterValidator(_lifetime)]
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Confidence = Annotated[float, Field(ge=0.5, le=1, strict=True)]
 STRICT = ConfigDict(extra="forbid")
 
 DEFAULT_INTENT = "informational"
@@ -57,6 +58,7 @@ class Intent:
     within: Distance = 0.4
     near: Near | None = None
     far: Distance | None = None
+    confidence: Confidence | None = None
     ttl: Seconds | None = None
     topic: Text | None = None
     requires_user: bool = False
@@ -75,6 +77,10 @@ class Policy:
     intents: Sequence[Intent] = (Intent(DEFAULT_INTENT),)
     near: Near = 0.0
     far: Distance | None = None  # None: what suits the embedder
+    confidence: Confidence = (
+        0.92  # that the default verifier needs, where half of all pairs are traps
+    )
+    embedder: str | None = None  # the name of the one that these distances were calibrated for
     max_temperature: Annotated[float, Field(ge=0)] = 0.7
     read_only_tools: Sequence[Text] = ()
     no_result_ttl: Seconds = 60

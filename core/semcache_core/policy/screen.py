@@ -19,6 +19,7 @@ MAX_QUESTION_CHARACTERS = 500
 DOUBT, LIKELY, SURE = 0.1, 0.5, 0.85
 _SCANNED_INLINE = 20_000  # characters; more would hold up an event loop
 _SCANNER = Lane("scan for secrets", 4, local_model=True)
+NOT_ENGLISH = "the question is not in English"
 UNSAFE = {
     "personal": "the answer may be personal",
     "live": "the answer may change with time",
@@ -30,7 +31,7 @@ _VERBATIM = {"transform": "the text is to be transformed", "code": "the prompt h
 _OTHER = {
     "followup": "the question is not self-contained",
     "chat": "the text is not an informational question",
-    "foreign": "the question is not in English",
+    "foreign": NOT_ENGLISH,
 }
 
 

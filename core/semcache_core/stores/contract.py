@@ -1,6 +1,6 @@
 """What the core asks of a store. A store keeps records and decides nothing about them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -58,6 +58,18 @@ class Store(Protocol):
 
     def count(self) -> int:
         """The number of entries."""
+
+    def scan(self, kind: Kind, tags: Collection[str], limit: int) -> list[bytes]:
+        """The bodies of some live records that have all of the tags."""
+
+    def add_counts(self, amounts: Mapping[str, float]) -> None: ...
+
+    def counts(self) -> dict[str, float]: ...
+
+    def reset_counts(self) -> None: ...
+
+    def hazards(self) -> list[str]:
+        """Settings of the server that could do harm, each with its fix."""
 
     def close(self) -> None: ...
 

@@ -2,12 +2,12 @@
 
 import json
 import sqlite3
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from semcache_core.stores.contract import REMOVALS_REMEMBERED, Neighbour, Record, Snapshot
+from semcache_core.stores.contract import REMOVALS_REMEMBERED, Kind, Neighbour, Record, Snapshot
 from semcache_core.stores.database import Database
 from semcache_core.stores.matrix import Matrix
 from semcache_core.vectors import Vector
@@ -60,8 +60,7 @@ class EmbeddedStore:
             latest = db.execute("INSERT INTO removals VALUES (NULL, ?)", [" ".join(tags)]).lastrowid
             db.execute("DELETE FROM removals WHERE id <= ? - ?", [latest, REMOVALS_REMEMBERED])
             before = _size(db, "entry")
-            tagged = " INTERSECT ".join(["SELECT record FROM tags WHERE tag = ?"] * len(tags))
-            db.execute("DELETE FROM records" + (tagged and f" WHERE id IN ({tagged})"), list(tags))
+            db.execute(f"DELETE FROM records WHERE {_tagged(tags)}", list(tags))
             removed = before - _size(db, "entry")
         self._database.scrub()
         return removed
@@ -75,6 +74,33 @@ class EmbeddedStore:
         with self._database.transaction() as db:
             query = "SELECT count(*) FROM records WHERE expires_at <= ? AND +kind = 'entry'"
             return _size(db, "entry") - int(db.execute(query, [self._clock()]).fetchone()[0])
+
+    def scan(self, kind: Kind, tags: Collection[str], limit: int) -> list[bytes]:
+        query = (
+            f"SELECT CAST(body AS BLOB) FROM records WHERE {_tagged(tags)} "
+            "AND +kind = ? AND +expires_at > ? ORDER BY id DESC LIMIT ?"
+        )
+        with self._database.transaction() as db:
+            return [body for (body,) in db.execute(query, [*tags, kind, self._clock(), limit])]
+
+    def add_counts(self, amounts: Mapping[str, float]) -> None:
+        query = (
+            "INSERT INTO counts VALUES (?, ?) "
+            "ON CONFLICT (name) DO UPDATE SET amount = amount + excluded.amount"
+        )
+        with self._database.transaction(write=True) as db:
+            db.executemany(query, amounts.items())
+
+    def counts(self) -> dict[str, float]:
+        with self._database.transaction() as db:
+            return dict(db.execute("SELECT name, amount FROM counts"))
+
+    def reset_counts(self) -> None:
+        with self._database.transaction(write=True) as db:
+            db.execute("DELETE FROM counts")
+
+    def hazards(self) -> list[str]:
+        return []
 
     def close(self) -> None:
         self._database.close()
@@ -116,6 +142,11 @@ class EmbeddedStore:
         db.execute(delete.format("expires_at <= ?"), [self._clock(), 50])
         if (excess := _size(db, kind) + 1 - self._max_entries) > 0:
             db.execute(delete.format("kind = ? ORDER BY used_at"), [kind, excess])
+
+
+def _tagged(tags: Collection[str]) -> str:
+    each = " INTERSECT ".join(["SELECT record FROM tags WHERE tag = ?"] * len(tags))
+    return f"id IN ({each})" if tags else "true"
 
 
 def _flags(db: sqlite3.Connection) -> frozenset[str]:

@@ -5,7 +5,7 @@ import logging
 import math
 import operator
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from semcache_core.errors import SetupError
 from semcache_core.stores.contract import (
     FORMAT,
     REMOVALS_REMEMBERED,
+    Kind,
     Neighbour,
     Record,
     Snapshot,
@@ -32,6 +33,7 @@ from semcache_core.vectors import Vector, tidy
 log = logging.getLogger("semcache")
 _SOCKET_SECONDS = 2  # requests stop waiting much sooner; this frees the thread
 _INDEXING_SECONDS = 60
+_MOST_RESULTS = 10_000  # Redis refuses a search for more
 _NO_SEARCH = (
     "This Redis has no vector search. Run Redis 8 or Redis Stack, for example "
     '`docker run -p 6379:6379 redis:8`, or use a file: SemanticCache("answers.db").'
@@ -49,8 +51,8 @@ class RedisStore:
         self._namespace = namespace
         self._clock = clock
         self._prefix = f"{namespace}:record:"
-        self._removals, self._flags, self._format = (
-            f"{namespace}:{name}" for name in ("removals", "flags", "format")
+        self._removals, self._flags, self._format, self._counts = (
+            f"{namespace}:{name}" for name in ("removals", "flags", "format", "counts")
         )
         self._read, self._write = (
             self._client.register_script((Path(__file__).parent / "lua" / name).read_bytes())
@@ -104,8 +106,7 @@ class RedisStore:
         self._await_indexing()
         removed = {}
         for kind in ("entry", "note"):
-            conditions = [_any_of("kind", [kind]), *(_any_of("tags", [tag]) for tag in tags)]
-            query = FilterQuery(reduce(operator.and_, conditions), num_results=1000).no_content()
+            query = FilterQuery(_having(kind, tags), num_results=1000).no_content()
             removed[kind] = 0
             while found := self._index(None).search(query).docs:
                 deleted = self._client.delete(*(document.id for document in found))
@@ -120,6 +121,29 @@ class RedisStore:
 
     def count(self) -> int:
         return int(self._query(None, CountQuery(_any_of("kind", ["entry"]))))
+
+    def scan(self, kind: Kind, tags: Collection[str], limit: int) -> list[bytes]:
+        query = FilterQuery(_having(kind, tags), ["body"], num_results=min(limit, _MOST_RESULTS))
+        return [row.get("body", "").encode() for row in self._query(None, query)]
+
+    def add_counts(self, amounts: Mapping[str, float]) -> None:
+        together = self._client.pipeline()
+        for name, amount in amounts.items():
+            together.hincrbyfloat(self._counts, name, amount)
+        together.execute()
+
+    def counts(self) -> dict[str, float]:
+        return {
+            name.decode(): float(n) for name, n in self._client.hscan_iter(self._counts, count=1000)
+        }
+
+    def reset_counts(self) -> None:
+        self._client.unlink(self._counts)
+
+    def hazards(self) -> list[str]:
+        policy = self._client.info("memory").get("maxmemory_policy", "")
+        fix = f"maxmemory-policy {policy} may evict the kill switch. Use a volatile-* policy."
+        return [fix] if policy.startswith("allkeys") else []
 
     def close(self) -> None:
         self._client.close()
@@ -191,6 +215,10 @@ class RedisStore:
             ]
         index = {"name": f"{self._namespace}:{name}", "prefix": self._prefix, "key_separator": ""}
         return IndexSchema.from_dict({"index": index, "fields": fields})
+
+
+def _having(kind: str, tags: Collection[str]) -> FilterExpression:
+    return reduce(operator.and_, (_any_of("tags", [tag]) for tag in tags), _any_of("kind", [kind]))
 
 
 def _any_of(field: str, values: Sequence[str]) -> FilterExpression:

@@ -36,3 +36,5 @@ BEGIN UPDATE sizes SET size = size + 1 WHERE kind = NEW.kind; END;
 
 CREATE TRIGGER shrink AFTER DELETE ON records
 BEGIN UPDATE sizes SET size = size - 1 WHERE kind = OLD.kind; END;
+
+CREATE TABLE counts (name TEXT PRIMARY KEY, amount REAL NOT NULL) WITHOUT ROWID;

@@ -1,0 +1,38 @@
+"""Shares with their 95% intervals."""
+
+import math
+from dataclasses import dataclass
+
+_Z = 1.96
+
+
+@dataclass(frozen=True)
+class Rate:
+    value: float
+    low: float
+    high: float
+    count: int
+    of: int
+
+    def scaled(self, factor: float) -> "Rate":
+        return Rate(self.value * factor, self.low * factor, self.high * factor, self.count, self.of)
+
+    def __str__(self) -> str:
+        return f"{self.value:.1%} ({self.low:.1%} to {self.high:.1%})"
+
+
+def rate(count: float, of: float) -> Rate | None:
+    """With Wilson's interval, which holds up near zero. None, never 0, if nothing was measured."""
+    if not of:
+        return None
+    share, spread = count / of, _Z**2 / of
+    centre = (share + spread / 2) / (1 + spread)
+    half = math.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)
+    low, high = (centre - half if count else 0.0), (centre + half if count < of else 1.0)
+    return Rate(share, low, high, int(count), int(of))
+
+
+def shown(measured: Rate | float | None) -> str:
+    if measured is None:
+        return "not measured yet"
+    return str(measured) if isinstance(measured, Rate) else f"{measured:.1%}"

@@ -1,0 +1,49 @@
+"""Matches and near misses, kept for a person to review."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from semcache_core.digests import digest
+from semcache_core.freshness import tags
+from semcache_core.path.entries import Entry
+from semcache_core.path.turn import Turn
+from semcache_core.stores.contract import Record
+
+SampleKind = Literal["match", "near miss", "found wrong"]
+SLOTS = 500  # for each kind; a new sample takes the place of a random old one
+
+
+class Sample(BaseModel, frozen=True):
+    kind: SampleKind
+    a: str  # stored
+    b: str  # asked
+    distance: float
+    reason: str
+    intent: str | None
+    match: str
+
+
+def sample_tags(kind: SampleKind) -> frozenset[str]:
+    return tags({"semcache sample": kind})
+
+
+def sample_record(
+    turn: Turn, entry: Entry, kind: SampleKind, distance: float, reason: str
+) -> Record:
+    """It holds text, so it expires and is invalidated with the entry and with its asker."""
+    match = turn.match_with(entry)
+    sample = Sample(
+        kind=kind,
+        a=entry.question,
+        b=turn.request.question,
+        distance=distance,
+        reason=reason,
+        intent=turn.intent_name,
+        match=match,
+    )
+    labels = (
+        entry.tags() | tags(turn.names) | tags({"source": list(turn.sources)}) | sample_tags(kind)
+    )
+    key = digest("sample", kind, int(match, 16) % SLOTS)
+    return Record(key, "note", sample.model_dump_json().encode(), labels, entry.expires_at)

@@ -1,0 +1,1 @@
+"""Work on files and samples, away from the request path."""

@@ -1,0 +1,132 @@
+"""What an operator does to a store. None of it needs a model."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Self, TypeVar
+
+from pydantic import BaseModel
+
+from semcache_core.errors import SetupError, StoreError
+from semcache_core.freshness import tags
+from semcache_core.measurement.costs import Costs
+from semcache_core.measurement.live import LiveReport, live_report
+from semcache_core.measurement.samples import SLOTS, Sample, SampleKind, sample_tags
+from semcache_core.measurement.stats import Stats, summarise
+from semcache_core.measurement.tally import Tally
+from semcache_core.path.entries import Entry, block_record
+from semcache_core.path.switch import OFF, off_flag
+from semcache_core.scoping import checked
+from semcache_core.stores.contract import Store
+
+M = TypeVar("M", bound=BaseModel)
+
+
+class Operations:
+    def __init__(self, store: Store, clock: Callable[[], float]) -> None:
+        self._store, self._clock = store, clock
+        self._tally = Tally(store)
+
+    def invalidate(self, **conditions: object) -> int:
+        """Remove the entries that meet all conditions, and count them.
+
+        A condition is `source`, `intent`, `topic`, `entry_id` or any name given to `scope()`.
+        """
+        if not conditions:
+            raise SetupError('Say what to invalidate, as in source="doc:1". For all, call clear().')
+        with reaching_store("invalidate"):
+            return self._store.remove(_tags(conditions))
+
+    async def ainvalidate(self, **conditions: object) -> int:
+        return await asyncio.to_thread(self.invalidate, **conditions)
+
+    def clear(self) -> int:
+        """Remove every entry, of every scope. The kill switch and the statistics stay."""
+        with reaching_store("clear"):
+            return self._store.remove(())
+
+    def disable(self, *, intent: str | None = None) -> None:
+        """Stop serving and storing, for one intent or for all, in every process on this store."""
+        with reaching_store("disable"):
+            self._store.set_flags(add=[off_flag(intent)])
+
+    def enable(self, *, intent: str | None = None) -> None:
+        """Undo `disable` for one intent or, with no intent, every `disable`."""
+        with reaching_store("enable"):
+            flags = self._store.read([]).flags if intent is None else [off_flag(intent)]
+            self._store.set_flags(drop=[flag for flag in flags if flag.startswith(OFF)])
+
+    def disabled(self) -> list[str]:
+        """The intents that are switched off; "*" is all of them."""
+        with reaching_store("reading"):
+            flags = self._store.read([]).flags
+        return sorted(flag.removeprefix(OFF) or "*" for flag in flags if flag.startswith(OFF))
+
+    def block(self, match: str) -> None:
+        """Never serve either question of this match for the other."""
+        with reaching_store("block"):
+            self._store.write(block_record(match, self._clock()), self._store.read([]).ticket)
+
+    def entries(self, limit: int = 100, **conditions: object) -> list[Entry]:
+        """Entries that meet the conditions, which are `invalidate`'s."""
+        with reaching_store("reading"):
+            found = _parsed(Entry, self._store.scan("entry", _tags(conditions), limit))
+        return sorted(found, key=lambda entry: -entry.created_at)
+
+    def samples(self, kind: SampleKind) -> list[Sample]:
+        with reaching_store("reading"):
+            return _parsed(Sample, self._store.scan("note", sample_tags(kind), SLOTS))
+
+    def stats(self) -> Stats:
+        """The figures of every process on this store."""
+        entries = None
+        with suppress(Exception):
+            entries = self._store.count()
+        return summarise(self._tally.totals(), entries)
+
+    def report(self, costs: Costs | None = None) -> LiveReport:
+        """`stats()` with the cost model, and with the text of the worst matches."""
+        furthest = sorted(self.samples("match"), key=lambda sample: -sample.distance)
+        return live_report(self.stats(), costs, [*self.samples("found wrong"), *furthest])
+
+    def reset_stats(self) -> None:
+        self._tally.flush()
+        with reaching_store("reset_stats"):
+            self._store.reset_counts()
+
+    def close(self) -> None:
+        self._tally.flush()
+        self._store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+@contextmanager
+def reaching_store(action: str) -> Iterator[None]:
+    try:
+        yield
+    except SetupError:
+        raise
+    except Exception as error:
+        raise StoreError(f"{action} may not have taken effect: {error}. Try it again.") from error
+
+
+def _tags(conditions: Mapping[str, object]) -> frozenset[str]:
+    values = checked(conditions)
+    if "sources" in values:
+        raise SetupError("Did you mean source=? It takes one id.")
+    if any(isinstance(value, list) for value in values.values()):
+        raise SetupError("Give one value for each name, and call again for the next.")
+    return tags(values)
+
+
+def _parsed(kind: type[M], bodies: list[bytes]) -> list[M]:
+    found = []
+    for body in bodies:
+        with suppress(ValueError):  # a corrupt record is served to nobody either
+            found.append(kind.model_validate_json(body))
+    return found

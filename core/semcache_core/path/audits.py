@@ -1,0 +1,126 @@
+"""Checks hits against fresh answers: a sample of them, or in shadow mode every one."""
+
+import asyncio
+import contextvars
+import itertools
+import math
+from collections.abc import Mapping
+from concurrent.futures import Future, wait
+from functools import partial
+
+from semcache_core.concurrency.lanes import Lane, enter_cache
+from semcache_core.concurrency.steps import Steps, arun, current_task, run
+from semcache_core.digests import digest
+from semcache_core.measurement.judges import Judge
+from semcache_core.measurement.recorder import Recorder
+from semcache_core.measurement.samples import sample_record
+from semcache_core.options import Options
+from semcache_core.path.entries import block_record
+from semcache_core.path.turn import Lookup, Turn
+from semcache_core.policy.gate import spoken
+from semcache_core.request import Reply
+from semcache_core.results import ArmName, Result
+from semcache_core.scoping import person
+from semcache_core.stores.contract import Store
+
+_MOST_WAITING = 256  # past this, a check is counted as skipped
+_PATIENCE_SECONDS = 30
+
+
+def arm_of(names: Mapping[str, object], options: Options) -> ArmName | None:
+    """Stable for each person, else each tenant. Raising the percentage only adds to `cached`."""
+    if not options.shadow:
+        return None
+    unit = person(names) or (digest(str(names["tenant"])) if "tenant" in names else None)
+    place = int(unit, 16) % 10_000 / 100 if unit else 99.999
+    return "cached" if place < options.serve_percent else "control"
+
+
+class Audits:
+    def __init__(self, store: Store, judge: Judge, recorder: Recorder, options: Options) -> None:
+        self._store, self._judge, self._recorder, self._options = store, judge, recorder, options
+        self._asking, self._judging = Lane("audited model", 8), Lane("judge", 1)
+        self._semantic_hits = itertools.count(1)
+        self._futures: set[Future[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def decide(self, turn: Turn, hit: Result, *, calls_model: bool, in_background: bool) -> Result:
+        """The hit or, where a fresh answer must be served for comparison, a miss."""
+        if turn.arm == "control":
+            reason = "shadow mode: this would have been a hit"
+        elif not (calls_model and hit.outcome == "semantic" and self._due()):
+            return hit
+        elif in_background:
+            turn.audited = True
+            return hit
+        else:
+            reason = "an audit: this hit was let through, to be checked"
+        turn.withheld = hit
+        return Result("miss", reason, distance=hit.distance, intent=hit.intent)
+
+    def start(self, lookup: Lookup, fresh: Steps[Reply]) -> Steps[None]:
+        """Ask the model in the background, in the caller's context and on its event loop."""
+
+        def steps() -> Steps[None]:
+            enter_cache()
+            try:
+                reply = yield from fresh
+            except Exception:
+                reply = Reply(None, finish="failed")
+            self.compare(lookup, reply)
+
+        if self._overloaded(lookup):
+            return
+        if (yield from current_task()):
+            self._tasks.add(task := asyncio.create_task(arun(steps())))
+            task.add_done_callback(self._tasks.discard)
+        else:
+            self._track(self._asking.submit(partial(contextvars.copy_context().run, run, steps())))
+
+    def compare(self, lookup: Lookup, reply: Reply) -> None:
+        if not self._overloaded(lookup):
+            whole = reply.finish == "complete"
+            self._track(
+                self._judging.submit(partial(self._settle, lookup, spoken(reply) if whole else ""))
+            )
+
+    def wait(self) -> None:
+        for _ in ("asking", "judging"):
+            wait(self._futures.copy(), _PATIENCE_SECONDS)
+
+    async def wait_for_tasks(self) -> None:
+        loop = asyncio.get_running_loop()
+        if tasks := [task for task in self._tasks.copy() if task.get_loop() is loop]:
+            await asyncio.wait(tasks, timeout=_PATIENCE_SECONDS)
+
+    def _settle(self, lookup: Lookup, fresh: str) -> None:
+        turn = lookup.turn
+        assert turn and turn.served
+        hit = turn.withheld or lookup.result
+        verdict = (
+            self._judge(turn.request.question, turn.served.text, fresh)
+            if fresh.strip()
+            else "cannot_tell"
+        )
+        self._recorder.audited(lookup, verdict, exact=hit.outcome == "exact")
+        if verdict == "wrong" and hit.match:
+            block = block_record(hit.match, self._options.clock())
+            self._store.write(block, self._store.read([]).ticket)
+            found = sample_record(
+                turn, turn.served, "found wrong", hit.distance or 0, "an audit disagreed"
+            )
+            self._store.write(found, turn.ticket or "")
+
+    def _due(self) -> bool:
+        """Evenly spaced, so at 2% the fiftieth, and never a demonstration's first."""
+        count, share = next(self._semantic_hits), self._options.audit_rate
+        return math.floor(count * share + 1e-9) > math.floor((count - 1) * share + 1e-9)
+
+    def _overloaded(self, lookup: Lookup) -> bool:
+        if full := len(self._futures) + len(self._tasks) >= _MOST_WAITING:
+            self._recorder.audited(lookup, "skipped", exact=False)
+        return full
+
+    def _track(self, future: Future[None]) -> None:
+        self._futures.add(future)
+        future.add_done_callback(self._futures.discard)
