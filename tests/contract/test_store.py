@@ -123,3 +123,16 @@ def test_flags_forbid_writes_and_outlive_clearing(store, put):
     store.set_flags(drop=["off"])
     assert put("one", unless=["off"])
     assert store.read([]).flags == {"other"}
+
+
+def test_scanning_and_counting(store, put):
+    put("one", tags=[A])
+    put("two", tags=[A, B])
+    put("note", tags=[A], kind="note")
+    assert sorted(store.scan("entry", [A], 9)) == [b"one", b"two"]
+    assert (store.scan("entry", [A, B], 9), len(store.scan("entry", [], 1))) == ([b"two"], 1)
+    for _ in range(2):
+        store.add_counts({"é, x": 0.25})
+    assert store.counts() == {"é, x": 0.5}
+    store.reset_counts()
+    assert store.counts() == {}

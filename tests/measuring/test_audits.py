@@ -247,3 +247,20 @@ def test_the_cost_model(wrong, right, verdict):
         assert result.net_saving == pytest.approx(10 - with_cache)
     else:
         assert result.net_saving is None
+
+
+def test_an_audit_asks_the_question_of_its_own_turn_of_a_loop(make):
+    cache, ended, calls = make(audit_rate=1, judge=equal), threading.Event(), 0
+    cache.store(QUESTION, "Yes.")
+
+    def model():
+        nonlocal calls
+        calls += ended.wait(10)
+        return answer
+
+    answer = "Yes."
+    cache.get_or_call(PARAPHRASE, model)
+    answer = "The next question's answer."
+    ended.set()
+    cache.flush()
+    assert (cache.stats().audits["right"], calls) == (1, 1)

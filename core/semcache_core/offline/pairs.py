@@ -63,7 +63,7 @@ def read_pairs(
             c["b"],
             meanings[c["same"].lower()],
             c.get("intent"),
-            c.get("language", language).lower(),
+            c.get("language", "").lower() or language,
         )
         for c in cells
     ]

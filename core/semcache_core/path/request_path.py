@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from semcache_core import freshness
 from semcache_core.adapting.finishing import Finishes
+from semcache_core.concurrency.closures import frozen
 from semcache_core.concurrency.flights import Flights
 from semcache_core.concurrency.lanes import Budget, Fault, Lane
 from semcache_core.concurrency.steps import Steps, call
@@ -49,15 +50,12 @@ class RequestPath:
     def get_or_call(
         self, question: str | Request, ask: Callable[[], Any], sources: Sources, ttl: float | None
     ) -> Steps[Result]:
-        def fresh() -> Steps[Reply]:
-            return _as_reply((yield from call(ask)))
-
-        lookup = yield from self.begin(question, sources, fresh=fresh)
+        lookup = yield from self.begin(question, sources, fresh=lambda: _asked(frozen(ask)))
         if lookup.result.hit:
             return lookup.result
         try:
             with freshness.collecting() as named:
-                reply = yield from fresh()
+                reply = yield from _asked(ask)
         except BaseException:
             self.abandon(lookup)
             raise
@@ -249,6 +247,10 @@ def _unpack(question: str | Request, sources: Sources) -> tuple[Request, Version
     if not isinstance(request.question, str):
         raise TypeError(f"A question is a str or a Request, not {type(request.question).__name__}.")
     return with_hints(request), {**request.sources, **freshness.current_sources(sources)}
+
+
+def _asked(ask: Callable[[], Any]) -> Steps[Reply]:
+    return _as_reply((yield from call(ask)))
 
 
 def _as_reply(answer: Any) -> Reply:
