@@ -60,7 +60,9 @@ def doctor(url: str | None = None, *, namespace: str | None = None) -> Diagnosis
         store = "a file that the first cache will create"
     elif url:
         try:
-            opened = open_store(url, namespace=namespace, max_entries=None, clock=time.time)
+            opened = open_store(
+                url, namespace=namespace, max_entries=None, clock=time.time, create=False
+            )
             with Operations(opened, time.time) as cache:
                 problems += [
                     f"Disabled: {name}. Run `semcache enable`." for name in cache.disabled()

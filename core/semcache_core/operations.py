@@ -58,7 +58,7 @@ class Operations:
 
     def disabled(self) -> list[str]:
         """The intents that are switched off; "*" is all of them."""
-        with reaching_store("reading"):
+        with reaching_store():
             flags = self._store.read([]).flags
         return sorted(flag.removeprefix(OFF) or "*" for flag in flags if flag.startswith(OFF))
 
@@ -67,14 +67,14 @@ class Operations:
         with reaching_store("block"):
             self._store.write(block_record(match, self._clock()), self._store.read([]).ticket)
 
-    def entries(self, limit: int = 100, **conditions: object) -> list[Entry]:
+    def entries(self, limit: int = 100, /, **conditions: object) -> list[Entry]:
         """Entries that meet the conditions, which are `invalidate`'s."""
-        with reaching_store("reading"):
+        with reaching_store():
             found = _parsed(Entry, self._store.scan("entry", _tags(conditions), limit))
         return sorted(found, key=lambda entry: -entry.created_at)
 
     def samples(self, kind: SampleKind) -> list[Sample]:
-        with reaching_store("reading"):
+        with reaching_store():
             return _parsed(Sample, self._store.scan("note", sample_tags(kind), SLOTS))
 
     def stats(self) -> Stats:
@@ -87,7 +87,9 @@ class Operations:
     def report(self, costs: Costs | None = None) -> LiveReport:
         """`stats()` with the cost model, and with the text of the worst matches."""
         furthest = sorted(self.samples("match"), key=lambda sample: -sample.distance)
-        return live_report(self.stats(), costs, [*self.samples("found wrong"), *furthest])
+        return live_report(
+            self.stats(), costs, [*self.samples("found wrong"), *furthest], self.disabled()
+        )
 
     def reset_stats(self) -> None:
         self._tally.flush()
@@ -106,13 +108,14 @@ class Operations:
 
 
 @contextmanager
-def reaching_store(action: str) -> Iterator[None]:
+def reaching_store(change: str | None = None) -> Iterator[None]:
     try:
         yield
     except SetupError:
         raise
     except Exception as error:
-        raise StoreError(f"{action} may not have taken effect: {error}. Try it again.") from error
+        what = f"{change} may not have taken effect" if change else "The store cannot be read"
+        raise StoreError(f"{what}: {error}") from error
 
 
 def _tags(conditions: Mapping[str, object]) -> frozenset[str]:

@@ -36,7 +36,7 @@ class Result:
     candidates: tuple[Candidate, ...] = ()
     stored: bool = False
     not_stored_because: str | None = None
-    match: str | None = None  # names the two questions of a semantic hit
+    match: str | None = None  # names the two questions, unless it is the scope's own exact hit
     arm: ArmName | None = None  # in shadow mode
 
     @property

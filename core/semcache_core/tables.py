@@ -5,11 +5,12 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 
 Names = Mapping[str, Sequence[str]]  # each field, and the column names that it may go by
 _SEPARATORS = ",;\t|"
+_ONE_COLUMN = "\x1f"  # no separator: a comma is then part of the text
 _LINES_ABOVE_HEADER = 50
 _MOST_BYTES = 500_000_000
 _MOST_NAMED = 10
@@ -23,6 +24,7 @@ class BadFile(ValueError):
 class Row:
     where: str
     cells: dict[str, str]  # an optional field that is blank is left out
+    ignored: tuple[str, ...]  # the names of its other columns
 
 
 def read_table(path: Path, columns: Sequence[str]) -> list[tuple[str, ...]]:
@@ -34,6 +36,8 @@ def read_rows(path: Path, required: Names, optional: Names | None = None) -> lis
     """A row that cannot be read is an error, never dropped."""
     lines = _lines(path)
     is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+    fields = {k: list(map(_name, v)) for k, v in {**required, **(optional or {})}.items()}
+    known = {name for names in fields.values() for name in names}
     rows, problems = [], []
     for number, record in _objects(lines) if is_json else _records(path, lines, required):
         where = f"{path}, line {number}"
@@ -42,12 +46,12 @@ def read_rows(path: Path, required: Names, optional: Names | None = None) -> lis
             continue
         cells = {
             field: value
-            for field, names in {**required, **(optional or {})}.items()
-            if (value := next((record[n] for n in map(_name, names) if n in record), ""))
+            for field, names in fields.items()
+            if (value := next((record[n] for n in names if n in record), ""))
         }
         if missing := [required[field][0] for field in required if field not in cells]:
             problems.append(f"{where}: no value for {', '.join(missing)}.")
-        rows.append(Row(where, cells))
+        rows.append(Row(where, cells, tuple(name for name in record if name not in known)))
     refuse(problems or ([] if rows else [f"{path} has no rows."]))
     return rows
 
@@ -87,34 +91,51 @@ def _records(
     done = start
     try:
         for row in reader:
-            own, cells = lines[done : start + reader.line_num], [cell.strip() for cell in row]
-            if len(own) > 1:  # a stray quote would swallow the rows below it
-                next(csv.reader(own, delimiter=separator, skipinitialspace=True, strict=True))
+            own = lines[done : start + reader.line_num]
+            cells = [cell.strip() for cell in _checked(row, own, separator, len(header))]
             if any(cells[len(header) :]):
                 yield done + 1, f"more cells than columns. Quote text that holds {separator!r}."
-            elif any(cells) and list(map(_name, cells)) != header:
+            elif any(cells) and list(map(_name, cells[: len(header)])) != header:
                 yield done + 1, dict(zip(header, cells, strict=False))
             done += len(own)
     except csv.Error as error:
         yield done + 1, f"a quote is not closed, or a cell is too long ({error})."
 
 
+def _checked(row: list[str], lines: list[str], separator: str, columns: int) -> list[str]:
+    """Raises where a stray quote has swallowed the rest of its line, or the rows below."""
+    telling = columns > (2 if separator == "," else 1)  # prose often has one comma to a line
+    if telling and len(lines) > 1 and all(x.count(separator) == columns - 1 for x in lines):
+        raise csv.Error("each of its lines looks like a row")
+    try:
+        return next(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), [])
+    except csv.Error as error:
+        if len(lines) > 1 or "end of data" in str(error):
+            raise
+    # A cell that merely starts with a quotation is as typed, if its line has no separator to hide.
+    typed = lines[0].split(separator)
+    return typed if separator != "," and len(typed) == len(row) else row
+
+
 def _find_header(path: Path, lines: list[str], required: Names) -> tuple[str, int, list[str]]:
-    for number, line in enumerate(islice(lines, _LINES_ABOVE_HEADER), 1):
-        for separator in _SEPARATORS:
+    opening = list(enumerate(islice(lines, _LINES_ABOVE_HEADER), 1))
+    # A line of one word may be a title, so it is the header only if no other is.
+    for separators, least in [(_SEPARATORS, 2), (_ONE_COLUMN, 1)]:
+        for (number, line), separator in product(opening, separators):
             cells = next(
                 csv.reader([line[:50_000]], delimiter=separator, skipinitialspace=True), []
             )
             header = list(map(_name, cells))
+            while header and not header[-1]:
+                header.pop()
             found = [
                 next((n for n in map(_name, names) if n in header), "")
                 for names in required.values()
             ]
-            if all(found) and (len(header) > 1 or separator == _SEPARATORS[-1]):
+            if all(found) and len(cells) >= least:
                 if twice := [name for name in found if header.count(name) > 1]:
                     raise BadFile(f"{path}, line {number}: two columns are named {twice[0]}.")
-                # With one column, a comma is part of the text.
-                return separator if len(header) > 1 else "\x1f", number, header
+                return separator, number, header
     wanted = ", ".join(names[0] for names in required.values())
     raise BadFile(f"{path} has no header with the columns {wanted}. Rename them, or name yours.")
 

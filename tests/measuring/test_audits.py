@@ -264,3 +264,20 @@ def test_an_audit_asks_the_question_of_its_own_turn_of_a_loop(make):
     ended.set()
     cache.flush()
     assert (cache.stats().audits["right"], calls) == (1, 1)
+
+
+def test_one_tenants_report_leaves_a_published_answer_to_the_others(cache):
+    cache.publish(QUESTION, "Approved.")
+    with scope(tenant="acme"):
+        cache.report_bad_hit(cache.lookup(QUESTION))
+        assert not cache.lookup(QUESTION).hit
+    assert cache.lookup(QUESTION).hit
+
+
+def test_shadow_mode_counts_a_wrong_match_each_time(make):
+    cache = make(shadow=True, judge=equal)
+    cache.store(QUESTION, "One.")
+    for _ in range(3):
+        cache.get_or_call(PARAPHRASE, lambda: "Two.")
+        cache.flush()
+    assert cache.stats().audits["wrong"] == 3

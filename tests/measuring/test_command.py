@@ -145,3 +145,26 @@ print("loaded:", *{"onnxruntime", "tokenizers", "matplotlib"} & set(sys.modules)
 """
     assert python("-c", script, SEMCACHE_URL=str(on_file["url"])).endswith("loaded:\n")
     assert Path(sys.executable).with_name("semcache").exists()
+
+
+def test_warm_never_widens_an_audience(on_file, make):
+    make(**on_file)
+    Path("faq.csv").write_text(f"org,question,answer\nacme,{QUESTION},Ours.")
+    assert "org may say who" in semcache("warm", "faq.csv", "--store", on_file["url"], code=1)
+    Path("faq.csv").write_text(f"tenant_id,question,answer\nacme,{QUESTION},Ours.")
+    result = semcache(
+        "warm", "faq.csv", "--store", on_file["url"], "--scope", "tenant=globex", code=1
+    )
+    assert (result["published"], len(result["refused"])) == (0, 1)
+
+
+def test_the_kill_switch_refuses_a_mistyped_namespace(make, on_redis):
+    make(**on_redis)
+    assert on_redis["namespace"] in semcache(
+        "disable", "--store", on_redis["url"], "--namespace", "typo", code=1
+    )
+
+
+def test_the_input_is_never_overwritten():
+    Path("pairs.csv").write_text("a,b,same")
+    assert "overwrite" in semcache("calibrate", "pairs.csv", "-o", "./pairs.csv", code=2)

@@ -163,9 +163,10 @@ def test_replay_finds_wrong_hits_by_labels_or_by_answers(tmp_path, columns, wron
     )
 
 
-def test_replay_does_not_guess_a_date(tmp_path):
-    with pytest.raises(ValueError, match="line 2: the time '01/02/2026' is ambiguous"):
-        replay(write(tmp_path / "log.csv", [("text", "time"), (QUESTION, "01/02/2026")]))
+@pytest.mark.parametrize("time", ["01/02/2026", "46053.25"])
+def test_replay_does_not_guess_a_date(tmp_path, time):
+    with pytest.raises(ValueError, match=f"line 2: the time '{time}' is ambiguous"):
+        replay(write(tmp_path / "log.csv", [("text", "time"), (QUESTION, time)]))
 
 
 def test_questions_stay_text_in_every_report(tmp_path, cache):
@@ -185,3 +186,9 @@ def test_questions_stay_text_in_every_report(tmp_path, cache):
         assert page.count('src="data:image/png') >= 3 and "http" not in re.sub(
             r'src="[^"]*"|http-equiv', "", page
         )
+
+
+def test_wrong_exact_hits_count_against_the_saving_and_ignored_columns_are_named(tmp_path):
+    rows = [("question", "label", "org"), *((QUESTION, n, "x") for n in range(20))]
+    result = replay(write(tmp_path / "log.csv", rows))
+    assert (result.payoff.verdict, result.ignored_columns) == ("does not pay", ["org"])

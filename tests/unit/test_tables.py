@@ -27,9 +27,16 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, text):
         (b"text,category\nWhy?,a\nHow?", "line 3: no value for category"),
         (b"text,category\nWhy, oh why?,a", "line 2: more cells"),
         (b'text,category\n"Why?,a\nHow?,b\n"What" now?,c', "line 2: a quote is not closed"),
+        (b'text\tcategory\n"Why?\ta\nIs it 15"\tb', "line 2: a quote is not closed"),
+        (b'text,category\nWhy?,"a', "line 2: a quote is not closed"),
+        (b"text,category,\nWhy, oh why?,a", "line 2: more cells"),
         ("text,category".encode("utf-16"), "not UTF-8"),
     ],
 )
 def test_a_bad_file_is_named_by_its_cause(tmp_path, content, cause):
     with pytest.raises(ValueError, match=cause):
         read(tmp_path, content)
+
+
+def test_a_quotation_at_the_start_of_a_tab_separated_cell_is_kept(tmp_path):
+    assert read(tmp_path, b'text\tcategory\n"Pro" or "Team"?\ta') == [('"Pro" or "Team"?', "a")]

@@ -102,11 +102,17 @@ policy_options = together(
     click.option("--embedder", metavar="MODULE:NAME", help="Your own embedder."),
 )
 cost_options = together(
-    click.option("--generation-cost", type=float, help="The cost of one model call."),
-    click.option("--wrong-cost", type=float, help="The cost of one wrong answer."),
-    click.option("--lookup-cost", type=float, default=0.0, help="The cost of one lookup."),
+    click.option("--generation-cost", type=click.FloatRange(0), help="The cost of one model call."),
+    click.option("--wrong-cost", type=click.FloatRange(0), help="The cost of one wrong answer."),
     click.option(
-        "--audit-rate", type=float, default=0.02, show_default=True, help="For the cost of audits."
+        "--lookup-cost", type=click.FloatRange(0), default=0.0, help="The cost of one lookup."
+    ),
+    click.option(
+        "--audit-rate",
+        type=click.FloatRange(0),
+        default=0.02,
+        show_default=True,
+        help="For the cost of audits.",
     ),
 )
 
@@ -146,10 +152,9 @@ def imported(name: str) -> Any:
 
 
 def operations(store: str, namespace: str | None) -> Operations:
-    if "://" not in store and not Path(store).expanduser().is_file():
-        raise click.ClickException(f"There is no store at {store}.")
     opened = Operations(
-        open_store(store, namespace=namespace, max_entries=None, clock=time.time), time.time
+        open_store(store, namespace=namespace, max_entries=None, clock=time.time, create=False),
+        time.time,
     )
     return click.get_current_context().with_resource(opened)
 

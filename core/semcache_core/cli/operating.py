@@ -140,6 +140,9 @@ def _switch(name: str, help_: str) -> click.Command:
     def command(store: str, namespace: str | None, as_json: bool, intent: str | None) -> None:
         cache = operations(store, namespace)
         getattr(cache, name)(intent=intent)
+        if intent and intent not in (seen := cache.stats().by["intent"]):
+            known = printable(", ".join(seen) or "none")
+            click.echo(f"No request has had that intent yet. Seen so far: {known}.", err=True)
         off = cache.disabled()
         state = (
             "Disabled."

@@ -56,6 +56,7 @@ def calibrate_command(
     FILE is CSV, TSV or JSON Lines with the columns a, b and same, and optionally intent and
     language. A label is true/false, yes/no, 1/0 or same/related/unrelated.
     """
+    _keep(file, out, report)
     result = calibrate(
         file,
         max_traps=max_traps,
@@ -87,7 +88,7 @@ def calibrate_command(
 @click.option("--limit", type=click.IntRange(1), help="Replay only the first so many.")
 @click.option(
     "--ttl",
-    type=float,
+    type=click.FloatRange(0, min_open=True),
     default=3600,
     show_default=True,
     help="Seconds; it applies if the log has times.",
@@ -111,8 +112,10 @@ def replay_command(
     """Run a log of past requests through a scratch cache.
 
     FILE is CSV, TSV or JSON Lines with a column question (or text), and optionally answer, label
-    (or category), time, tenant, user, model and system. Answers or labels reveal wrong hits.
+    (or category), intent, time, tenant, user, model and system. Answers or labels reveal wrong
+    hits.
     """
+    _keep(file, report)
     options = cache_options(policy, unscreened, embedder)
     show(
         replay(file, columns=column, limit=limit, costs=costs_from(**costs), ttl=ttl, **options),
@@ -129,6 +132,11 @@ def replay_command(
 def explain_command(a: str, b: str, as_json: bool, **options: Any) -> None:
     """Say whether, and why, an answer to A would be served for B."""
     show(compare(a, b, **cache_options(**options)), as_json)
+
+
+def _keep(file: Path, *outputs: Path | None) -> None:
+    if any(output and output.exists() and output.samefile(file) for output in outputs):
+        raise click.UsageError(f"That would overwrite {file}. Name another file to write.")
 
 
 COMMANDS = [calibrate_command, replay_command, explain_command]

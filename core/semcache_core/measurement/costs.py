@@ -39,7 +39,7 @@ class Payoff:
 def payoff(costs: Costs, figures: Figures) -> Payoff:
     """Counts the matches that shadow mode withheld as the hits that they would be."""
     wrong, matched = figures.false_hit_rate, figures.match_rate or 0.0
-    if figures.semantic_share == 0:
+    if wrong is None and figures.semantic_share == 0:
         wrong = Rate(0, 0, 0, 0, 0)  # an exact hit is no wrong match
     per_hit = costs.generation * (1 - costs.audit_rate * (figures.semantic_share or 0))
 

@@ -16,9 +16,12 @@ class LiveReport(Stats):
     payoff: Payoff
     payoff_by_intent: dict[str, Payoff]
     worst: list[Sample]
+    disabled: list[str]
 
 
-def live_report(stats: Stats, costs: Costs | None, samples: Sequence[Sample]) -> LiveReport:
+def live_report(
+    stats: Stats, costs: Costs | None, samples: Sequence[Sample], disabled: list[str]
+) -> LiveReport:
     costs = costs or ASSUMED
     worst: dict[str, Sample] = {}
     for sample in samples:
@@ -29,4 +32,5 @@ def live_report(stats: Stats, costs: Costs | None, samples: Sequence[Sample]) ->
         payoff=payoff(costs, stats),
         payoff_by_intent={name: payoff(costs, f) for name, f in stats.by["intent"].items()},
         worst=list(worst.values())[:WORST],
+        disabled=disabled,
     )

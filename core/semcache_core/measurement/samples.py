@@ -32,7 +32,7 @@ def sample_record(
     turn: Turn, entry: Entry, kind: SampleKind, distance: float, reason: str
 ) -> Record:
     """It holds text, so it expires and is invalidated with the entry and with its asker."""
-    match = turn.match_with(entry)
+    match = turn.match_with(entry.question)
     sample = Sample(
         kind=kind,
         a=entry.question,

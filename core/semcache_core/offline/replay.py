@@ -26,14 +26,18 @@ from semcache_core.tables import Row, read_rows, refuse
 QUESTION = ["question", "text", "prompt", "query"]
 _OPTIONAL = {
     "answer": ["answer", "response"],
-    "label": ["label", "category", "intent"],
-    "time": ["time", "timestamp"],
-    **{name: [name] for name in ("tenant", "user", "model", "system")},
+    "label": ["label", "category"],
+    "intent": ["intent"],
+    "time": ["time", "timestamp", "created_at", "date"],
+    **{name: [name, f"{name}_id"] for name in ("tenant", "user", "model", "system")},
 }
 
 
 @dataclass(frozen=True, repr=False)
 class Replay(Displayed, Figures):
+    columns: list[str]
+    ignored_columns: list[str]
+    judged_by: str | None  # the column that tells wrong hits
     eligible_rate: float  # not bypassed
     wrong_hits: int | None  # None without answers or labels
     reasons: dict[str, int]
@@ -75,6 +79,8 @@ def replay(
     rows = read_rows(Path(file), {"question": QUESTION, **own}, optional)
     timed = sorted(zip(_times(rows), rows, strict=True), key=lambda item: item[0])[:limit]
     refuse([] if timed else ["limit must be at least 1."])
+    used = sorted({field for row in rows for field in row.cells})
+    truth = next((field for field in ("label", "answer", "intent") if field in used), None)
     now = 0.0
     settings = {"timeout": 60, **options, "audit_rate": 0, "clock": lambda: now}
     with SemanticCache(":memory:", **settings) as cache:
@@ -82,13 +88,21 @@ def replay(
         steps: list[_Step] = []
         asked: dict[str, dict[str, str]] = {}
         for now, row in tqdm(timed, "Replaying", disable=None if progress else True, leave=False):  # noqa: B007
-            steps.append(_step(cache, judge, row.cells, asked, steps))
-    return _summary(steps, costs or ASSUMED, cache.options.policy.far)
+            steps.append(_step(cache, judge, truth, row.cells, asked, steps))
+    return _summary(
+        steps,
+        costs or ASSUMED,
+        cache.options.policy.far,
+        columns=used,
+        ignored_columns=sorted({name for row in rows for name in row.ignored}),
+        judged_by=truth,
+    )
 
 
 def _step(
     cache: SemanticCache,
     judge: Judge,
+    truth: str | None,
     cells: dict[str, str],
     asked: dict[str, dict[str, str]],
     steps: list[_Step],
@@ -102,10 +116,11 @@ def _step(
         other = steps[int(result.answer.split()[1])].cells
     asked[request.question] = cells
     verdict = None
-    if other and "label" in cells and "label" in other:
-        verdict = "right" if cells["label"].casefold() == other["label"].casefold() else "wrong"
-    elif other and result.hit and "answer" in cells and "answer" in other:
-        verdict = judge(request.question, other["answer"], cells["answer"])
+    if other and truth and truth in cells and truth in other:
+        if truth != "answer":
+            verdict = "right" if cells[truth].casefold() == other[truth].casefold() else "wrong"
+        elif result.hit:
+            verdict = judge(request.question, other[truth], cells[truth])
     return _Step(cells, result, verdict)
 
 
@@ -115,17 +130,24 @@ def _times(rows: list[Row]) -> list[float]:
     for row in rows if any("time" in row.cells for row in rows) else ():
         text = row.cells.get("time", "")
         try:
-            if text.replace(".", "", 1).isdigit():
-                times.append(float(text) / (1000 if float(text) > 1e11 else 1))
-            else:
-                moment = datetime.fromisoformat(text)
-                times.append(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp())
+            times.append(_moment(text))
         except ValueError:
             problems.append(
                 f"{row.where}: the time {text!r} is ambiguous. Write it as 2026-01-31 14:05."
             )
     refuse(problems)
     return times or [0.0] * len(rows)
+
+
+def _moment(text: str) -> float:
+    if not text.replace(".", "", 1).isdigit():
+        moment = datetime.fromisoformat(text.removesuffix(" UTC"))
+        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    # Since 1970, in any unit. Another number may be a spreadsheet's day, or a date run together.
+    for per_second in (1, 1e3, 1e6, 1e9):
+        if 1e9 <= float(text) / per_second < 4e9:
+            return float(text) / per_second
+    raise ValueError(text)
 
 
 def _figures(steps: list[_Step]) -> Figures:
@@ -136,13 +158,16 @@ def _figures(steps: list[_Step]) -> Figures:
     )
 
 
-def _summary(steps: list[_Step], costs: Costs, far: float | None) -> Replay:
+def _summary(steps: list[_Step], costs: Costs, far: float | None, **reading: Any) -> Replay:
     groups = defaultdict(list)
     for step in steps:
-        groups[step.cells.get("label") or step.result.intent or "none"].append(step)
+        groups[
+            step.cells.get("intent") or step.cells.get("label") or step.result.intent or "none"
+        ].append(step)
     overall, by_intent = _figures(steps), {name: _figures(g) for name, g in sorted(groups.items())}
     return Replay(
         **vars(overall),
+        **reading,
         eligible_rate=1 - overall.bypasses / overall.requests,
         wrong_hits=overall.false_hit_rate.count if overall.false_hit_rate else None,
         reasons=dict(Counter(s.result.reason for s in steps if not s.result.hit).most_common()),

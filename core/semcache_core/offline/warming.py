@@ -1,6 +1,7 @@
 """`warm`: publishes approved answers from a file."""
 
 import os
+import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from semcache_core.reports.display import Displayed
 from semcache_core.tables import Row, read_rows
 
 _NAMES = ("tenant", "user", "locale", "language", "plan")
+_AUDIENCE = re.compile(r"tenant|^org|customer|account|user|client|company|workspace|team|role|acl")
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,8 +42,13 @@ def warm(
 
     A row is for the scopes that have `names`, and its own tenant, user, locale, language or plan.
     """
-    optional = {name: [name] for name in (*_NAMES, "source")}
+    optional = {name: [name, f"{name}_id"] for name in (*_NAMES, "source")}
     rows = read_rows(Path(file), {"question": QUESTION, "answer": ["answer", "response"]}, optional)
+    if audience := sorted({name for row in rows for name in row.ignored if _AUDIENCE.search(name)}):
+        raise SetupError(
+            f"The column {audience[0]} may say who an answer is for, and is not understood. "
+            "Rename it to tenant or user, or remove it to publish for everyone."
+        )
     private = {name for row in rows for name in ("tenant", "user") if name in row.cells}
 
     def key(row: Row) -> tuple[str | None, ...]:
@@ -57,6 +64,8 @@ def warm(
                     f"other rows name a {min(blank)}, so this one would reach them all."
                 )
             own = {name: cells[name] for name in _NAMES if name in cells}
+            if clash := [name for name in own if str(names.get(name, own[name])) != own[name]]:
+                raise SetupError(f"its {clash[0]} is not the one that was given.")
             cache.publish(
                 cells["question"],
                 cells["answer"],

@@ -67,6 +67,9 @@ class Audits:
                 reply = yield from fresh
             except Exception:
                 reply = Reply(None, finish="failed")
+            except asyncio.CancelledError:  # the caller's event loop has ended
+                self._recorder.audited(lookup, "skipped", exact=False)
+                raise
             self.compare(lookup, reply)
 
         if self._overloaded(lookup):
@@ -103,7 +106,7 @@ class Audits:
             else "cannot_tell"
         )
         self._recorder.audited(lookup, verdict, exact=hit.outcome == "exact")
-        if verdict == "wrong" and hit.match:
+        if verdict == "wrong" and hit.outcome == "semantic" and hit.match:
             block = block_record(hit.match, self._options.clock())
             self._store.write(block, self._store.read([]).ticket)
             found = sample_record(

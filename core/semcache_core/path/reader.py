@@ -50,11 +50,10 @@ class Reader:
         self._shared = public_spaces(snapshot.flags, turn.names) if turn.reads_public else []
         self._shared += filter(None, [turn.outside_conversation])
         found = max(self._held(own, snapshot), key=lambda f: f.entry.created_at, default=None)
-        if self._shared and not found:
-            keys = [space.canonical_key(turn.form) for space in self._shared]
-            found = next(self._held(keys, (yield from self._read(keys))), None)
         if found:
             return self._hit("exact", "the same question", found, 0.0)
+        if self._shared and (hit := (yield from self._exact_shared())):
+            return hit
         wording = snapshot.bodies.get(turn.wording_key or "")
         return (yield from self._remembered(wording)) or self._miss(_NOTHING)
 
@@ -89,7 +88,7 @@ class Reader:
             entry_key=entry.key,
             entry_id=entry.id,
             distance=best.distance,
-            match=turn.match_with(entry),
+            match=turn.match_with(entry.question),
         )
         # Verifying takes long enough for an invalidation or the kill switch to come between.
         if not (hit := (yield from self._fetch(wording, best.verdict))):
@@ -97,6 +96,14 @@ class Reader:
         if remember:
             yield from self._remember(wording, entry)
         return replace(hit, candidates=tuple(judged))
+
+    def _exact_shared(self) -> Steps[Result | None]:
+        """Others read these entries too, so a reported one is blocked here instead of removed."""
+        keys = [space.canonical_key(self._turn.form) for space in self._shared]
+        match = self._turn.match_with(self._turn.request.question)
+        snapshot = yield from self._read([*keys, match])
+        found = None if match in snapshot.bodies else next(self._held(keys, snapshot), None)
+        return found and replace(self._hit("exact", "the same question", found, 0.0), match=match)
 
     def _held(self, keys: Sequence[str], snapshot: Snapshot) -> Iterator[_Found]:
         for key in keys:
@@ -114,7 +121,8 @@ class Reader:
 
     def _fetch(self, wording: Wording, reason: str) -> Steps[Result | None]:
         snapshot = yield from self._read([wording.entry_key, wording.match])
-        if wording.match in snapshot.bodies:
+        # Shadow mode goes on counting it, to show what unaudited traffic would get.
+        if wording.match in snapshot.bodies and self._turn.arm != "control":
             self._passed_over = "this match was found wrong before"
             return None
         found = self._open(snapshot.bodies.get(wording.entry_key))

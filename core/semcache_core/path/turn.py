@@ -50,11 +50,9 @@ class Turn:
     audited: bool = False  # a hit that is served, and checked in the background
     noticed: set[AlertKind] = field(default_factory=set)
 
-    def match_with(self, entry: Entry) -> str:
+    def match_with(self, stored: str) -> str:
         """Names a pair of questions for these callers, whatever the model or the documents."""
-        return digest(
-            "match", partitioning(self.names), sorted([self.form, canonical(entry.question)])
-        )
+        return digest("match", partitioning(self.names), sorted([self.form, canonical(stored)]))
 
     @property
     def intent_name(self) -> str | None:

@@ -97,11 +97,14 @@ def _calibration(result: Calibration) -> Report:
 @layout.register
 def _replay(result: Replay) -> Report:
     rows = [*sections.headline(result), ("eligible", shown(result.eligible_rate))]
+    rows.append(("wrong hits told by", result.judged_by or "nothing: add labels or answers"))
+    rows.append(("columns used", ", ".join(result.columns)))
+    rows.append(("columns ignored", ", ".join(result.ignored_columns) or "none"))
     names = ("false hits, per hit", "false misses: the nearest was right")
     return Report(
         "Replay",
         [
-            Section(rows=rows),
+            Section(text="As an adapter would see these requests.", rows=rows),
             sections.savings(result.costs, result.payoff, result.false_hit_rate),
             sections.counted("Reasons for misses and bypasses", result.reasons),
             sections.matching(
@@ -115,7 +118,7 @@ def _replay(result: Replay) -> Report:
 
 @layout.register
 def _stats(stats: Stats) -> Report:
-    result = stats if isinstance(stats, LiveReport) else live_report(stats, None, [])
+    result = stats if isinstance(stats, LiveReport) else live_report(stats, None, [], [])
     saved = [
         (
             tier,
@@ -138,6 +141,7 @@ def _stats(stats: Stats) -> Report:
             if stats.exact_disagreement
             else []
         ),
+        *([("DISABLED", ", ".join(result.disabled))] if result.disabled else []),
         ("reported bad, rephrased", f"{stats.reported:,}, {stats.rephrased:,}"),
         (
             "entries",

@@ -16,6 +16,7 @@ def open_store(
     namespace: str | None,
     max_entries: int | None,
     clock: Callable[[], float],
+    create: bool = True,
 ) -> Store:
     if location is None:
         location = os.environ.get("SEMCACHE_URL") or ":memory:"
@@ -25,10 +26,12 @@ def open_store(
             raise SetupError("max_entries bounds the embedded store. On Redis, set its maxmemory.")
         from semcache_core.stores.redis import RedisStore  # importing RedisVL takes a second
 
-        return RedisStore(location, namespace or "semcache", clock)
+        return RedisStore(location, namespace or "semcache", clock, create=create)
     if "://" in location or re.fullmatch(r"[\w.-]+:\d+|\s*", location):
         raise SetupError('Name the store as "redis://host:6379", or as a file: "answers.db".')
     if namespace is not None:
         raise SetupError("namespace divides a Redis server. Embedded, use another file.")
     path = None if location == ":memory:" else Path(location).expanduser().absolute()
+    if not (create or (path and path.is_file())):
+        raise SetupError(f"There is no store at {location}.")
     return EmbeddedStore(path, max_entries or 100_000, clock)

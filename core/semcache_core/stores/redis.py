@@ -43,7 +43,9 @@ _NO_SEARCH = (
 class RedisStore:
     concurrency = 16
 
-    def __init__(self, url: str, namespace: str, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, url: str, namespace: str, clock: Callable[[], float], *, create: bool
+    ) -> None:
         # Not through RedisVL, which takes a comma in the password for a cluster.
         self._client: Any = redis.Redis.from_url(
             url, protocol=2, socket_timeout=_SOCKET_SECONDS, socket_connect_timeout=_SOCKET_SECONDS
@@ -59,7 +61,7 @@ class RedisStore:
             for name in ("read.lua", "write.lua")
         )
         self._indexes: dict[int | None, SearchIndex] = {}
-        self._check_server()
+        self._check_server(create)
 
     def read(self, keys: Sequence[str]) -> Snapshot:
         ticket, flags, format_, *bodies = self._read(
@@ -148,13 +150,14 @@ class RedisStore:
     def close(self) -> None:
         self._client.close()
 
-    def _check_server(self) -> None:
+    def _check_server(self, create: bool) -> None:
         if self._client.get_connection_kwargs().get("db"):
             raise SetupError(
                 "Redis searches only database 0. Use /0, with namespace= to keep apart."
             )
+        indexes: list[bytes] = []
         try:
-            self._client.execute_command("FT._LIST")
+            indexes = self._client.execute_command("FT._LIST")
             modules = {m[b"name"]: m[b"ver"] for m in self._client.module_list()}
         except redis.AuthenticationError as error:
             raise SetupError("Redis refused the login. Use redis://user:password@host.") from error
@@ -169,6 +172,11 @@ class RedisStore:
             modules = {}  # hosted servers may hide administrative commands
         if modules.get(b"search", math.inf) < 20600:
             raise SetupError(_NO_SEARCH)
+        used = sorted(n.decode().removesuffix(":tags") for n in indexes if n.endswith(b":tags"))
+        if not create and used and self._namespace not in used:
+            raise SetupError(
+                f"No cache uses the namespace {self._namespace}. There are: {', '.join(used)}."
+            )
         self.read([])
         self._index(None)
 
