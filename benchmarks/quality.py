@@ -181,10 +181,8 @@ def main() -> None:
     print_head("Taken as self-contained", "rewritten to stand alone", "follow-ups")
     print_row(["CANARD", *map(partial(on_follow_ups, follow_ups), ["rewrite", "question"])])
 
-    answers, kinds = (
-        list(datasets.json_rows(datasets.HELD_OUT / "answers.jsonl")),
-        ("reworded", "subtle", "related"),
-    )
+    answers = list(datasets.json_rows(datasets.HELD_OUT / "answers.jsonl"))
+    kinds = ("reworded", "subtle", "related")
     print_head("Judged the same / cannot tell / different", *kinds)
     print_row([f"our answers ({len(answers)})", *map(partial(on_answers, answers), kinds)])
 

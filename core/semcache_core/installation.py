@@ -52,10 +52,8 @@ def download(folder: str | os.PathLike[str] | None = None) -> list[Path]:
 def doctor(url: str | None = None, *, namespace: str | None = None) -> Diagnosis:
     absent = [files.repo for files in (MINILM, DEBERTA) if not files.at_hand(named_folder())]
     problems = [f"{repo} is not on this machine. Run `semcache download`." for repo in absent]
-    url, store = (
-        url or os.environ.get("SEMCACHE_URL"),
-        "none is named, so each cache lives in memory",
-    )
+    url = url or os.environ.get("SEMCACHE_URL")
+    store = "none is named, so each cache lives in memory"
     if url and "://" not in url and not Path(url).expanduser().exists():
         store = "a file that the first cache will create"
     elif url:

@@ -159,10 +159,8 @@ def test_an_agent_with_a_read_only_tool_hits_at_every_step(install, chat, api, d
 def test_a_repeated_hit_in_one_thread_loses_no_message(chat, core):
     core.publish(QUESTION, "Approved.")
     hits = [chat().invoke(QUESTION) for _ in range(2)]
-    agent, thread = (
-        create_agent(chat(), checkpointer=InMemorySaver()),
-        {"configurable": {"thread_id": 1}},
-    )
+    agent = create_agent(chat(), checkpointer=InMemorySaver())
+    thread = {"configurable": {"thread_id": 1}}
     state = agent.invoke({"messages": [QUESTION, hits[0], QUESTION, hits[1], OTHER]}, thread)
     assert [message.text for message in state["messages"]].count("Approved.") == 2
 

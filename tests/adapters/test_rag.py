@@ -137,10 +137,8 @@ def test_a_failing_cache_still_retrieves(core, pipeline):
     "shape", ["raw documents", "assigned", "system context", "string LLM", "batch"]
 )
 def test_ordinary_chains_need_only_the_cache_line(core, chat, api, shape):
-    retriever, prompt = (
-        OneDocument(text="It's\nin the manual."),
-        ChatPromptTemplate.from_template(TEMPLATE),
-    )
+    retriever = OneDocument(text="It's\nin the manual.")
+    prompt = ChatPromptTemplate.from_template(TEMPLATE)
     inputs = {"context": retriever, "question": RunnablePassthrough()}
     if shape == "assigned":
         inputs = {"question": RunnablePassthrough()} | RunnablePassthrough.assign(

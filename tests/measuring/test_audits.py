@@ -203,10 +203,8 @@ def test_the_interval_covers_a_known_share_of_wrong_hits_in_about_95_runs_of_100
         cache.reset_stats()
         cache.store("what is it", "right")
         for _ in range(80):
-            answer, word = (
-                "wrong" if rng.random() < 0.15 else "right",
-                "".join(rng.choices("abcdefgh", k=9)),
-            )
+            answer = "wrong" if rng.random() < 0.15 else "right"
+            word = "".join(rng.choices("abcdefgh", k=9))
             assert cache.get_or_call(f"what is {word}", lambda answer=answer: answer).hit
         cache.flush()
         measured = cache.stats().false_hit_rate

@@ -93,10 +93,8 @@ def figures_of(metrics: Mapping[str, float]) -> Figures:
     def n(*names: str) -> int:
         return int(sum(metrics.get(name, 0) for name in names))
 
-    requests, semantic = (
-        n("exact", "semantic", "miss", "bypass"),
-        n("semantic", "withheld_semantic"),
-    )
+    requests = n("exact", "semantic", "miss", "bypass")
+    semantic = n("semantic", "withheld_semantic")
     matches = semantic + n("exact", "withheld_exact")
     wrong = rate(n("wrong"), n("wrong", "right"))
     return Figures(

@@ -57,10 +57,8 @@ class Trial:
         )
 
     def measure(self, among: Mask | None = None, served: Mask | None = None) -> Measured:
-        among, served = (
-            self._all if among is None else among,
-            self._served if served is None else served,
-        )
+        among = self._all if among is None else among
+        served = self._served if served is None else served
         same, trap = self._scores.same, self._scores.trap
         paraphrases, traps, unrelated = (
             rate(int(np.sum(served & among & kind)), int(np.sum(among & kind)))

@@ -28,18 +28,14 @@ def wrap(client: Client, cache: object, *, prefix_cache: bool = False) -> Client
             f"wrap takes an OpenAI or AsyncOpenAI client, not {type(client).__name__}."
         )
     inner = client._client.inner if isinstance(client._client, _Proxy) else client._client
-    name, proxy = (
-        ("AsyncClient", _AsyncProxy) if isinstance(client, AsyncOpenAI) else ("Client", _SyncProxy)
-    )
+    proxy = _AsyncProxy if isinstance(client, AsyncOpenAI) else _SyncProxy
     # The SDK accepts httpx2 and httpx, and checks which of the two a client is an instance of.
-    base = next(
-        c for c in type(inner).__mro__ if c.__name__ == name and c.__module__.startswith("httpx")
+    packages = (kind.__module__.partition(".")[0] for kind in type(inner).__mro__)
+    library = importlib.import_module(next(p for p in packages if p in ("httpx", "httpx2")))
+    kind = type(f"Cached{proxy.base}", (proxy, getattr(library, proxy.base)), {})
+    wrapped: Any = client.with_options(
+        http_client=kind(inner, library, core_of(cache), prefix_cache)
     )
-    library = importlib.import_module(base.__module__.partition(".")[0])
-    http_client = type(f"Cached{name}", (proxy, base), {})(
-        inner, library, core_of(cache), prefix_cache
-    )
-    wrapped: Any = client.with_options(http_client=http_client)
     return wrapped  # type: ignore[no-any-return]
 
 
@@ -47,12 +43,10 @@ class _Proxy:
     """Has no connections or settings of its own: all that it sends goes through `inner`."""
 
     def __init__(self, inner: Any, library: Any, cache: SemanticCache, prefix_cache: bool) -> None:
-        self.inner, self._library, self._cache, self._prefix_cache = (
-            inner,
-            library,
-            cache,
-            prefix_cache,
-        )
+        self.inner = inner
+        self._library = library
+        self._cache = cache
+        self._prefix_cache = prefix_cache
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "inner"), name)
@@ -60,7 +54,7 @@ class _Proxy:
     def build_request(self, *args: Any, **kwargs: Any) -> Any:
         return self.inner.build_request(*args, **kwargs)
 
-    def _steps(self, request: Any, options: dict[str, Any], tee: type, read: str) -> Steps[Any]:
+    def _steps(self, request: Any, options: dict[str, Any], tee: type["_Tee"]) -> Steps[Any]:
         exchange = HttpExchange.of(self._cache, request, self.inner.auth)
         if exchange is None:
             return (yield from call(partial(self.inner.send, request, **options)))
@@ -76,27 +70,26 @@ class _Proxy:
             if body := (yield from exchange.amended_body(prefix_cache=self._prefix_cache)):
                 request = self._with_body(request, body)
             response = yield from call(partial(self.inner.send, request, **options))
-            if response.status_code == 200 and "event-stream" in response.headers.get(
-                "content-type", ""
-            ):
-                base = getattr(
-                    self._library, "AsyncByteStream" if read == "aread" else "SyncByteStream"
-                )
-                stream, exchange = type("Tee", (tee, base), {})(response, exchange), None
-                return self._library.Response(
-                    200,
-                    headers=_plain(response.headers),
-                    stream=stream,
-                    request=request,
-                    extensions=response.extensions,
-                )
             if response.status_code == 200:
-                yield from call(getattr(response, read))
+                if "event-stream" in response.headers.get("content-type", ""):
+                    return self._teed(response, exchange, tee)  # which now ends the exchange
+                yield from call(getattr(response, tee.read))
                 yield from exchange.finish(response.json, streamed=False)
-            return response
-        finally:
-            if exchange:
-                exchange.abandon()
+        except BaseException:
+            exchange.abandon()
+            raise
+        exchange.abandon()  # nothing, if it has finished
+        return response
+
+    def _teed(self, response: Any, exchange: HttpExchange, tee: type["_Tee"]) -> Any:
+        stream = type("Tee", (tee, getattr(self._library, tee.base)), {})(response, exchange)
+        return self._library.Response(
+            200,
+            headers=_plain(response.headers),
+            stream=stream,
+            request=response.request,
+            extensions=response.extensions,
+        )
 
     def _ask_unstreamed(self, request: Any, body: Callable[[], bytes]) -> Steps[Any]:
         response = yield from call(partial(self.inner.send, self._with_body(request, body())))
@@ -110,16 +103,20 @@ class _Proxy:
 
 
 class _SyncProxy(_Proxy):
+    base = "Client"
+
     def send(self, request: Any, **options: Any) -> Any:
-        return run(self._steps(request, options, _SyncTee, "read"))
+        return run(self._steps(request, options, _SyncTee))
 
     def close(self) -> None:
         self.inner.close()
 
 
 class _AsyncProxy(_Proxy):
+    base = "AsyncClient"
+
     async def send(self, request: Any, **options: Any) -> Any:
-        return await arun(self._steps(request, options, _AsyncTee, "aread"))
+        return await arun(self._steps(request, options, _AsyncTee))
 
     async def aclose(self) -> None:
         await self.inner.aclose()
@@ -127,6 +124,9 @@ class _AsyncProxy(_Proxy):
 
 class _Tee:
     """Passes a streamed response on as it comes, and shows it to the exchange."""
+
+    base: str
+    read: str
 
     def __init__(self, response: Any, exchange: HttpExchange) -> None:
         self._response, self._exchange = response, exchange
@@ -136,6 +136,8 @@ class _Tee:
 
 
 class _SyncTee(_Tee):
+    base, read = "SyncByteStream", "read"
+
     def __iter__(self) -> Iterator[bytes]:
         for data in self._response.iter_bytes():
             run(self._exchange.receive(data))
@@ -148,6 +150,8 @@ class _SyncTee(_Tee):
 
 
 class _AsyncTee(_Tee):
+    base, read = "AsyncByteStream", "aread"
+
     async def __aiter__(self) -> AsyncIterator[bytes]:
         async for data in self._response.aiter_bytes():
             await arun(self._exchange.receive(data))

@@ -26,13 +26,11 @@ class Writer:
     def __init__(
         self, store: Store, lane: Lane, policy: Policy, ttl: float, clock: Callable[[], float]
     ) -> None:
-        self._store, self._lane, self._policy, self._ttl, self._clock = (
-            store,
-            lane,
-            policy,
-            ttl,
-            clock,
-        )
+        self._store = store
+        self._lane = lane
+        self._policy = policy
+        self._ttl = ttl
+        self._clock = clock
 
     def prepare(self, turn: Turn) -> Steps[None]:
         """Get what a lookup would have left behind, for an answer that comes without one."""

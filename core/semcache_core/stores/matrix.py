@@ -28,11 +28,9 @@ class Matrix:
     def discard(self, id_: int) -> None:
         row, last = self._rows.pop(id_), self._ids.pop()
         if last != id_:
-            self._vectors[row], self._ids[row], self._rows[last] = (
-                self._vectors[len(self)],
-                last,
-                row,
-            )
+            self._vectors[row] = self._vectors[len(self)]
+            self._ids[row] = last
+            self._rows[last] = row
 
     def by_distance(self, vector: Vector) -> Iterator[tuple[int, float]]:
         """Ids, nearest first. Only the first few are sorted unless more are asked for."""
