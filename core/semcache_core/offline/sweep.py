@@ -52,8 +52,13 @@ class Scores:
         best, most = EXACT_ONLY, np.sum(self.exact & paraphrases)
         # Strictest first, so that a tie goes to the safer setting.
         for confidence in (c for c in reversed(CONFIDENCES) if c >= least):
+            # A lower bar than the default is a risk that a pair or two do not pay for.
+            margin = 0.01 * paraphrases.sum() if confidence < DEFAULT.confidence else 0
             for setting in (Setting(far, confidence) for far in self.fars):
                 served = self.served(setting)
-                if np.sum(served & traps) <= allowed and np.sum(served & paraphrases) > most:
+                if (
+                    np.sum(served & traps) <= allowed
+                    and np.sum(served & paraphrases) > most + margin
+                ):
                     best, most = setting, np.sum(served & paraphrases)
         return best

@@ -176,10 +176,7 @@ def _verdict(paraphrases: Rate | None, traps: Rate | None, cap: float) -> str:
         return "The cap holds." + little
     if traps.low > cap:
         return "The cap does not hold." + little
-    needed = (
-        f"; that takes at least {math.ceil(1.96**2 * (1 - cap) / cap):,} traps, none served"
-        if cap
-        else ""
-    )
     seen = "Over the cap here, though not surely" if traps.value > cap else "Within the cap here"
+    least = math.ceil(1.96**2 * (1 - cap) / cap) if cap else 0
+    needed = f"; that takes at least {least:,} traps, none served" if traps.of < least else ""
     return f"{seen}. There are too few pairs to show that it holds{needed}.{little}"
