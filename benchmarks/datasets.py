@@ -3,12 +3,15 @@
 import json
 import zlib
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from semcache_core.matching.wording import canonical
 from semcache_core.tables import read_table
 
 HELD_OUT = Path(__file__).parent / "data"
+FOR_FITTING = Path(__file__).parent.parent / "training/data"
 
 
 class Pair(NamedTuple):
@@ -24,6 +27,19 @@ class Labelled(NamedTuple):
 
 def in_fitted_part(text: str, percent: int) -> bool:
     return zlib.crc32(text.encode()) % 100 < percent
+
+
+@cache
+def _written_for_fitting() -> set[str]:
+    files = sorted(FOR_FITTING.glob("families/*.txt"))
+    texts = [w for path in files for (line,) in tab_rows(path) for w in line.split(" | ")]
+    texts += [text for path in FOR_FITTING.glob("questions/*.tsv") for _, text in tab_rows(path)]
+    return set(map(canonical, texts))
+
+
+def unseen(*texts: str) -> bool:
+    """Sets that were written apart still hit on the same sentences now and then."""
+    return not {*map(canonical, texts)} <= _written_for_fitting()
 
 
 def tab_rows(path: Path) -> list[list[str]]:

@@ -148,9 +148,10 @@ def main() -> None:
                 p for p in datasets.redis_pairs(data) if not datasets.in_fitted_part(p.a, 50)
             ],
             "probe-pairs": datasets.probe_pairs(data),
+            "its unseen part": [p for p in datasets.probe_pairs(data) if datasets.unseen(p.a, p.b)],
             "ambigqa-traps": datasets.ambigqa_traps(data, fitted=False),
             "COVID pairs": datasets.covid_pairs(data),
-            "our harder pairs": datasets.written_pairs(),
+            "our harder pairs": [p for p in datasets.written_pairs() if datasets.unseen(p.a, p.b)],
         }
         streams = {"BANKING77": datasets.banking77(data, "test"), "Bitext": datasets.bitext(data)}
         public = datasets.public_labels(datasets.HELD_OUT / "public-labels.tsv", data)
@@ -173,6 +174,7 @@ def main() -> None:
         )
 
     written = datasets.written_labels(datasets.HELD_OUT / "questions.tsv")
+    public, written = ([q for q in qs if datasets.unseen(q.text)] for qs in (public, written))
     styles: list[Callable[[str], str]] = [str, lambda text: re.sub(r"[^\w\s]", "", text).lower()]
     print_head("Informational allowed / unsafe reused", "as written", "lower case, unpunctuated")
     for name, questions in {"public": public, "ours": written, "all": public + written}.items():

@@ -37,14 +37,12 @@ def ask(title: str, question: str, tenant: str = "acme") -> None:
     print(f"  {events[-1].outcome}: {events[-1].reason}\n  -> {answer}\n")
 
 
-ask("A new question", "How do I enable two-factor authentication?")
-ask("The same, typed differently", "how do i enable two-factor authentication")
-ask("A paraphrase", "How can I turn on two-factor authentication?")
-ask("A near match that must not hit", "How do I disable two-factor authentication?")
-ask("Another tenant", "How do I enable two-factor authentication?", tenant="globex")
+ask("A new question", "How do I enable two-step verification?")
+ask("The same, typed differently", "how do i enable two-step verification")
+ask("A paraphrase", "How can I turn on two-step verification?")
+ask("A near match that must not hit", "How do I disable two-step verification?")
+ask("Another tenant", "How do I enable two-step verification?", tenant="globex")
 ask("A personal question", "What is my balance?")
 removed = cache.core.invalidate(source="doc:security")
-ask(
-    f"After invalidating a source ({removed} entries)", "How do I enable two-factor authentication?"
-)
+ask(f"After invalidating a source ({removed} entries)", "How do I enable two-step verification?")
 print(f"{len(events)} questions, {model.calls} calls to the stand-in model.")

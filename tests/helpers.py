@@ -10,10 +10,10 @@ from urllib.parse import urlsplit
 import pytest
 
 ROOT = Path(__file__).parent.parent
-QUESTION = "How do I enable two-factor authentication?"
-PARAPHRASE = "How can I turn on two-factor authentication?"
-TRAP = "How do I disable two-factor authentication?"
-OTHER = "What is the capital of France?"
+QUESTION = "How do I enable two-step verification?"
+PARAPHRASE = "How can I turn on two-step verification?"
+TRAP = "How do I disable two-step verification?"
+OTHER = "What is the largest city in France?"
 
 
 class Clock:

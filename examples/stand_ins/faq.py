@@ -17,9 +17,13 @@ from stand_ins.wire import Json
 
 _SAMPLE = [
     ("How do I export a report?", "How can I export a report?", "Choose Export in the File menu."),
-    ("What is your refund policy?", "Can you explain your refund policy?", "Refunds run 30 days."),
-    ("How long does shipping take?", "How long will shipping take?", "Parcels take three days."),
-    ("How do I contact support?", "How can I get in touch with support?", "Write to the desk."),
+    (
+        "What is your warranty policy?",
+        "Could you describe your warranty policy?",
+        "It runs two years.",
+    ),
+    ("How long does a repair take?", "How long will a repair take?", "It takes three days."),
+    ("How do I contact the sales team?", "How can I reach the sales team?", "Write to the desk."),
     ("How do I enable dark mode?", "How can I turn on dark mode?", "Pick Dark under Themes."),
     ("How do I invite a teammate?", "How can I invite a colleague?", "Press Invite under People."),
 ]

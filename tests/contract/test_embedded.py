@@ -61,7 +61,7 @@ def test_invalidated_text_leaves_the_files(make, tmp_path):
     assert b"very private" in b"".join(path.read_bytes() for path in tmp_path.iterdir())
     cache.invalidate(source="doc")
     left = b"".join(path.read_bytes() for path in tmp_path.iterdir())
-    assert b"very private" not in left and b"two-factor" not in left and b"Paris" in left
+    assert b"very private" not in left and b"two-step" not in left and b"Paris" in left
 
 
 @pytest.mark.parametrize("damage", ["body = x'ff00'", "body = '{}'", "body = 7, vector = x'01'"])

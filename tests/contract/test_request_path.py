@@ -25,7 +25,7 @@ def test_each_tier_in_turn(cache, clock, do):
     assert (first.outcome, first.answer, first.stored) == ("miss", "In settings.", True)
     clock.now += 5
     table = {
-        "Hi, how do i enable  two-factor authentication": "exact",
+        "Hi, how do i enable  two-step verification": "exact",
         PARAPHRASE: "semantic",
         TRAP: "miss",
         OTHER: "miss",

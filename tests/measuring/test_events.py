@@ -23,7 +23,7 @@ def test_one_frozen_event_for_each_request_with_no_text(make, do):
         0.002,
     )
     assert len(hit.distances) == 1 and hit.seconds > 0
-    assert not any(word in repr(events) for word in ("two-factor", "settings", "balance"))
+    assert not any(word in repr(events) for word in ("two-step", "settings", "balance"))
     with pytest.raises(dataclasses.FrozenInstanceError):
         hit.outcome = "miss"
     stats = cache.stats()
@@ -49,7 +49,7 @@ def test_a_failing_hook_does_not_reach_the_caller(make):
 def test_explain_gives_verdicts_and_leaves_no_trace(cache):
     cache.store(QUESTION, "on")
     cache.store(TRAP, "off")
-    explanation = str(cache.explain("How can I turn off two-factor authentication?"))
+    explanation = str(cache.explain("How can I turn off two-step verification?"))
     assert explanation.startswith("semantic") and f"{TRAP!r}: verified" in explanation
     assert cache.explain(PARAPHRASE).reason == cache.explain(PARAPHRASE).reason
     assert (cache.stats().requests, cache.stats().hit_rate) == (0, None)

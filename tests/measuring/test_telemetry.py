@@ -48,7 +48,7 @@ def test_spans_and_metrics_reach_the_sdk_without_text(make):
     }
     assert [(p.attributes["verdict"], p.value) for p in points["semcache.audits"]] == [("right", 1)]
     assert sum(point.count for point in points["semcache.lookup.duration"]) == 3
-    assert "two-factor" not in data.to_json() + "".join(span.to_json() for span in ours)
+    assert "two-step" not in data.to_json() + "".join(span.to_json() for span in ours)
 
 
 def test_a_record_from_another_scope_is_refused_with_an_alert(watched, alerts, on_file):

@@ -74,7 +74,7 @@ def test_a_repeated_question_is_embedded_and_verified_once(make):
 
 
 def test_a_wording_is_no_stepping_stone_and_binds_no_other_verifier(make, on_file):
-    third = "Steps to switch on two-factor authentication"
+    third = "Steps to switch on two-step verification"
     steps = [(QUESTION, PARAPHRASE), (PARAPHRASE, third)]
     cache = make(**on_file, verifier=lambda a, b: (a, b) in steps)
     cache.store(QUESTION, "yes")
@@ -121,7 +121,7 @@ def test_a_failing_model_is_a_miss(make, do, part, fault):
     result = do(cache, "get_or_call", PARAPHRASE, lambda: "fresh")
     released.set()
     assert (result.outcome, result.answer) == ("miss", "fresh")
-    assert part in result.reason and "two-factor" not in result.reason
+    assert part in result.reason and "two-step" not in result.reason
     assert ("timed out" in result.reason) == (fault == "hangs")
     assert do(cache, "lookup", QUESTION).answer == "stored"
 

@@ -19,11 +19,11 @@ def reuse(cache, question):
 @pytest.mark.parametrize(
     "question",
     [
-        "How do I reset my password?",
+        "How do I change my avatar?",
         "what is your refund policy",
         "How do I cancel an order?",
-        "Explain recursion",
-        "Is ibuprofen safe for children?",
+        "Explain inflation",
+        "Is honey safe for babies?",
         "How do I translate a page in Firefox?",
         "What do I do if my password is expired?",
     ],
@@ -55,7 +55,7 @@ def test_unsafe_questions_are_never_reused_even_word_for_word(cache, question):
 @pytest.mark.parametrize(
     "question",
     [
-        "Translate into French: How do I reset my password?",
+        "Translate into French: How do I change my avatar?",
         "Fix the grammar: he go to school",
         "Why does this fail?\n```\nprint(1\n```",
         "Wie kann ich mein Passwort ändern?",
@@ -236,7 +236,7 @@ def test_an_answer_that_quotes_a_request_id_is_not_served_for_another(cache):
 
 
 def test_only_listed_intents_are_matched_by_meaning(make):
-    security = Intent("security", examples=["How do I set up two-factor login?"])
+    security = Intent("security", examples=["How do I set up two-step verification?"])
     cache = make(policy=Policy(intents=[security]))
     assert (reuse(cache, QUESTION), reuse(cache, OTHER)) == ("by meaning", "bypass")
     assert cache.lookup(PARAPHRASE).intent == "security"

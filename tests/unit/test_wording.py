@@ -7,17 +7,17 @@ from semcache_core.matching.wording import canonical
 @pytest.mark.parametrize(
     "wording",
     [
-        "how do i reset my api key",
-        "  HOW DO I  RESET MY API KEY??",
-        "Hello, how do I reset my API key? Thanks!",
-        "hi how do I reset my API key please",
-        "Could you please tell me how do I reset my API key ?",
-        "How do I reset my API key? (request id: 7f3a-11)",
-        "[req_8Hq2] How do I reset my API key?",
+        "how do i reset my ssh key",
+        "  HOW DO I  RESET MY SSH KEY??",
+        "Hello, how do I reset my SSH key? Thanks!",
+        "hi how do I reset my SSH key please",
+        "Could you please tell me how do I reset my SSH key ?",
+        "How do I reset my SSH key? (request id: 7f3a-11)",
+        "[req_8Hq2] How do I reset my SSH key?",
     ],
 )
 def test_idle_differences_share_a_canonical_form(wording):
-    assert canonical(wording) == canonical("How do I reset my API key?")
+    assert canonical(wording) == canonical("How do I reset my SSH key?")
 
 
 @pytest.mark.parametrize(

@@ -117,8 +117,8 @@ def _score(
 ) -> dict[str, Scores]:
     rows = []
     for pair in tqdm(pairs, "Scoring pairs", disable=None if progress else True, leave=False):
-        distances = [distance_of(pair, embedder) for embedder in embedders.values()]
-        rows.append([*distances, confidence_of(pair, verifier) if distances[0] < NEVER else 0])
+        apart = [distance_of(pair, embedder) for embedder in embedders.values()]
+        rows.append([*apart, confidence_of(pair, verifier) if apart[0] < NEVER else 0])
     *columns, confidence = np.array(rows).T
     exact = np.array(list(map(is_exact, pairs)))
     same, trap = (np.array([pair.label == label for pair in pairs]) for label in ("same", "trap"))
