@@ -13,7 +13,7 @@ ROOT = Path(__file__).parent.parent
 QUESTION = "How do I enable two-step verification?"
 PARAPHRASE = "How can I turn on two-step verification?"
 TRAP = "How do I disable two-step verification?"
-OTHER = "What is the largest city in France?"
+OTHER = "What is the capital of Peru?"
 
 
 class Clock:
