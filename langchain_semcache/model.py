@@ -28,7 +28,7 @@ from semcache_core import SemanticCache, SetupError
 from semcache_core.adapting.exchange import core_of
 from semcache_core.adapting.surroundings import Surroundings
 from semcache_core.concurrency.lanes import inside_cache
-from semcache_core.concurrency.steps import Steps, arun, call, run
+from semcache_core.concurrency.steps import Steps, arun, call, current_task, run
 
 _SHARED_FIELDS = ("name", "callbacks", "tags", "metadata", "verbose", "profile", "output_version")
 
@@ -100,9 +100,7 @@ class CachedChatModel(BaseChatModel):
         run_manager: Any = None,
         **kwargs: Any,
     ) -> ChatResult:
-        return run(
-            self._answer("_generate", "acquire", messages, run_manager, kwargs | {"stop": stop})
-        )
+        return run(self._answer("_generate", messages, run_manager, kwargs | {"stop": stop}))
 
     async def _agenerate(
         self,
@@ -112,7 +110,7 @@ class CachedChatModel(BaseChatModel):
         **kwargs: Any,
     ) -> ChatResult:
         return await arun(
-            self._answer("_agenerate", "aacquire", messages, run_manager, kwargs | {"stop": stop})
+            self._answer("_agenerate", messages, run_manager, kwargs | {"stop": stop})
         )
 
     def _stream(
@@ -124,7 +122,6 @@ class CachedChatModel(BaseChatModel):
     ) -> Iterator[ChatGenerationChunk]:
         exchange, ask = self._prepare(
             "_stream",
-            "acquire",
             messages,
             run_manager or current_run_manager(self),
             kwargs | {"stop": stop},
@@ -141,7 +138,6 @@ class CachedChatModel(BaseChatModel):
     ) -> AsyncIterator[ChatGenerationChunk]:
         exchange, ask = self._prepare(
             "_astream",
-            "aacquire",
             messages,
             run_manager or current_run_manager(self),
             kwargs | {"stop": stop},
@@ -153,12 +149,11 @@ class CachedChatModel(BaseChatModel):
     def _answer(
         self,
         method: str,
-        acquire: str,
         messages: list[BaseMessage],
         manager: Any,
         arguments: dict[str, Any],
     ) -> Steps[ChatResult]:
-        exchange, ask = self._prepare(method, acquire, messages, manager, arguments)
+        exchange, ask = self._prepare(method, messages, manager, arguments)
         return exchange.answer(
             ask(), lambda hit: ChatResult.model_construct(generations=hit), _generations
         )
@@ -166,7 +161,6 @@ class CachedChatModel(BaseChatModel):
     def _prepare(
         self,
         method: str,
-        acquire: str,
         messages: list[BaseMessage],
         manager: Any,
         arguments: dict[str, Any],
@@ -184,8 +178,10 @@ class CachedChatModel(BaseChatModel):
             # LangChain itself tells the handlers of each chunk that we yield.
             if "generate" in method and "run_manager" in inspect.signature(function).parameters:
                 options = options | {"run_manager": None if inside_cache() else manager}
-            if self.inner.rate_limiter:
-                yield from call(getattr(self.inner.rate_limiter, acquire))
+            if limiter := self.inner.rate_limiter:
+                yield from call(
+                    limiter.aacquire if (yield from current_task()) else limiter.acquire
+                )
             return (yield from call(partial(function, sent, **options)))
 
         return exchange, ask

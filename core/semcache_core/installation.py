@@ -41,10 +41,11 @@ def download(folder: str | os.PathLike[str] | None = None) -> list[Path]:
             raise SetupError(
                 f"Cannot download {files.repo} from huggingface.co: {error}"
             ) from error
-        for name in files.names if folder else ():
-            home = files.home(Path(folder or ""))
-            (home / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source / name, home / name)
+        if folder:
+            home = files.home(Path(folder))
+            for name in files.names:
+                (home / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source / name, home / name)
         homes.append(home)
     return homes
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-_Z = 1.96
+Z95 = 1.96
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ def rate(count: float, of: float) -> Rate | None:
     """With Wilson's interval, which holds up near zero. None, never 0, if nothing was measured."""
     if not of:
         return None
-    share, spread = count / of, _Z**2 / of
+    share, spread = count / of, Z95**2 / of
     centre = (share + spread / 2) / (1 + spread)
     half = math.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)
     low, high = (centre - half if count else 0.0), (centre + half if count < of else 1.0)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from semcache_core.measurement.rates import Rate, rate
+from semcache_core.measurement.rates import Z95, Rate, rate
 from semcache_core.measurement.savings import Saving
 from semcache_core.measurement.tally import Counts
 from semcache_core.reports.display import Displayed
@@ -121,7 +121,7 @@ def _mean(sums: Mapping[str, float]) -> Mean | None:
     mean = sums["sum"] / count
     if count == 1:
         return Mean(mean, None, None, 1)
-    half = 1.96 * math.sqrt(max(0.0, sums["squares"] / count - mean**2) / (count - 1))
+    half = Z95 * math.sqrt(max(0.0, sums["squares"] / count - mean**2) / (count - 1))
     return Mean(mean, mean - half, mean + half, count)
 
 

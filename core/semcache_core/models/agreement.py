@@ -1,7 +1,5 @@
 """The default judge: whether two answers say the same."""
 
-import json
-import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +9,7 @@ import numpy as np
 from semcache_core.matching.guards import veto
 from semcache_core.models.deberta import Deberta
 from semcache_core.models.files import FITTED
+from semcache_core.models.odds import CONTRADICTION, Logistic, log_odds
 from semcache_core.models.sameness import Sameness
 from semcache_core.vectors import Vector, distance
 
@@ -24,23 +23,18 @@ class Agreement:
     """Compares the answers' subjects, and looks for a sentence that contradicts its twin."""
 
     def __init__(self, folder: Path, sameness: Sameness, embed: Callable[[str], Vector]) -> None:
-        self._entailment = Deberta(folder, {})  # tuning blurred contradiction, so as published
+        self._entailment = Deberta(folder, {})  # as published: our tuning is for questions
         self._sameness, self._embed = sameness, embed
+        self._weigh = Logistic(WEIGHTS)
 
     def __call__(self, a: str, b: str) -> bool | None:
-        if max(len(_sentences(a)), len(_sentences(b))) == 1 and veto(a[:500], b[:500]) in (
-            "numbers",
-            "identifiers",
-        ):
+        sentences = max(len(_sentences(a)), len(_sentences(b)))
+        if sentences == 1 and veto(a[:500], b[:500]) in ("numbers", "identifiers"):
             return False
-        weights, signals = json.loads(WEIGHTS.read_bytes()), self.signals(a, b)
-        differ = 1 / (
-            1 + math.exp(-sum(weight * signals[name] for name, weight in weights.items()))
-        )
+        differ = self._weigh(self.signals(a, b))
         if differ > DIFFER_ABOVE:
             return False
-        read_whole = max(len(_sentences(a)), len(_sentences(b))) <= _MOST_SENTENCES
-        return True if differ < AGREE_BELOW and read_whole else None
+        return True if differ < AGREE_BELOW and sentences <= _MOST_SENTENCES else None
 
     def signals(self, a: str, b: str) -> dict[str, float]:
         ours, theirs = (_sentences(text)[:_MOST_SENTENCES] for text in (a, b))
@@ -49,13 +43,13 @@ class Agreement:
         logits = [
             self._entailment.logits(ours[i], theirs[j]) for i, j in twins if ours[i] != theirs[j]
         ]
-        against = [x[:, 0] - np.logaddexp(x[:, 1], x[:, 2]) for x in logits if x is not None]
+        against = [log_odds(x, CONTRADICTION) for x in logits if x is not None]
         openings = (" ".join(text.split()[:_OPENING_WORDS]) for text in (a, b))
         return {
             "constant": 1.0,
             "distance": distance(self._embed(a), self._embed(b)),
             "same_subject": self._sameness.signals(*openings).get("log_odds", 0.0),
-            "contradiction": max((float(odds.mean()) for odds in against), default=-6.0),
+            "contradiction": max(against, default=-6.0),
         }
 
 

@@ -23,9 +23,6 @@ class MiniLM:
         self._session = onnxruntime.InferenceSession(weights, options, ["CPUExecutionProvider"])
         self._encode = load_tokenizer(folder / "tokenizer.json")
 
-    def reads_whole(self, text: str) -> bool:
-        return len(self._encode(text)) <= _MAX_TOKENS
-
     def __call__(self, text: str) -> Vector:
         ids = np.array([[_START, *self._encode(text)[:_MAX_TOKENS], _END]], dtype=np.int64)
         inputs = {

@@ -9,7 +9,7 @@ import numpy as np
 
 from semcache_core.matching.wording import canonical
 from semcache_core.measurement.live import WORST
-from semcache_core.measurement.rates import Rate, rate
+from semcache_core.measurement.rates import Z95, Rate, rate
 from semcache_core.measurement.stats import Figures, figures_of
 from semcache_core.offline.evidence import Evidence, Match, Point, spread
 from semcache_core.offline.pairs import (
@@ -177,6 +177,6 @@ def _verdict(paraphrases: Rate | None, traps: Rate | None, cap: float) -> str:
     if traps.low > cap:
         return "The cap does not hold." + little
     seen = "Over the cap here, though not surely" if traps.value > cap else "Within the cap here"
-    least = math.ceil(1.96**2 * (1 - cap) / cap) if cap else 0
+    least = math.ceil(Z95**2 * (1 - cap) / cap) if cap else 0
     needed = f"; that takes at least {least:,} traps, none served" if traps.of < least else ""
     return f"{seen}. There are too few pairs to show that it holds{needed}.{little}"
