@@ -47,10 +47,10 @@ class Ours:
 class PlainDistance:
     """Serves the nearest entry within a limit, with the same embedder."""
 
-    def __init__(self, limit: float) -> None:
+    def __init__(self, limit: float, room: int = STREAM_LENGTH) -> None:
         self._limit = limit
         self._embed = default_embedder(None) or sys.exit("The default embedder is needed.")
-        self._vectors = np.empty((STREAM_LENGTH, 384), np.float32)
+        self._vectors = np.empty((room, 384), np.float32)
         self._answers: list[str] = []
 
     def ask(self, question: str, answer: str) -> str | None:

@@ -1,7 +1,6 @@
 """`SemCache`: LangChain's cache interface over the core's request path."""
 
 import asyncio
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,6 +18,7 @@ from langchain_semcache.prompts import serialized_request
 from langchain_semcache.runs import watch_runs
 from semcache_core import Request, SemanticCache, SetupError
 from semcache_core.concurrency.steps import Steps, arun, call, current_task, run
+from semcache_core.stores import Location
 
 _TEMPERATURE = re.compile(r"""["']temperature["'][:,] (\d+(?:\.\d+)?)""")
 
@@ -26,9 +26,7 @@ _TEMPERATURE = re.compile(r"""["']temperature["'][:,] (\d+(?:\.\d+)?)""")
 class SemCache(BaseCache):
     """Takes a `SemanticCache`, or the arguments to make one. The core is `.core`."""
 
-    def __init__(
-        self, url: SemanticCache | str | os.PathLike[str] | None = None, **options: Any
-    ) -> None:
+    def __init__(self, url: "SemanticCache | Location" = None, **options: Any) -> None:
         if isinstance(url, SemanticCache) and options:
             raise SetupError(f"Give {', '.join(options)} to SemanticCache(...), not beside it.")
         self.core = url if isinstance(url, SemanticCache) else SemanticCache(url, **options)

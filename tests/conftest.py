@@ -10,7 +10,8 @@ from langchain_core.globals import set_llm_cache
 
 from semcache_core import SemanticCache
 from stand_ins.openai_server import OpenAIServer
-from stand_ins.redis_server import NoRedis, redis_with_search
+from stand_ins.redis_fleets import behind_sentinel, redis_cluster
+from stand_ins.redis_server import NoRedis, redis_with_search, searching
 from tests.helpers import Clock, unavailable
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -48,6 +49,35 @@ def on_redis(redis_url):
                 client.execute_command("FT.DROPINDEX", index)
         for key in client.scan_iter(f"{namespace}:*"):
             client.delete(key)
+
+
+@pytest.fixture(scope="session")
+def cluster(redis_url):
+    with redis_cluster() as servers:
+        yield servers
+
+
+@pytest.fixture(scope="session")
+def sentinel_url(redis_url):
+    with behind_sentinel() as (url, _, _):
+        yield url
+
+
+@pytest.fixture
+def on_cluster(cluster):
+    return {"url": cluster[0].url, "namespace": f"test-{uuid4().hex}"}
+
+
+@pytest.fixture
+def on_sentinel(sentinel_url):
+    return {"url": sentinel_url, "namespace": f"test-{uuid4().hex}"}
+
+
+@pytest.fixture
+def server(redis_url):
+    """A Redis of this test's own, to break."""
+    with searching() as server:
+        yield server
 
 
 @pytest.fixture

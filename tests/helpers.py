@@ -1,11 +1,8 @@
 import os
-import socket
 import subprocess
 import sys
-import threading
-from contextlib import suppress
+import time
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import pytest
 
@@ -27,10 +24,18 @@ def unavailable(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(str(reason))
 
 
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never came to that"
+        time.sleep(0.05)
+
+
 def python(*arguments, **environment):
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         env=os.environ | environment,
+        cwd=ROOT,
         capture_output=True,
         text=True,
         timeout=300,
@@ -40,31 +45,8 @@ def python(*arguments, **environment):
     return done.stdout
 
 
-class Relay:
-    """Stands between a client and the tests' Redis, and can drop or hold all traffic."""
-
-    def __init__(self, url):
-        parts = urlsplit(url)
-        self._target = (parts.hostname, parts.port or 6379)
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        login = "".join(parts.netloc.rpartition("@")[:2])
-        self.url = f"redis://{login}127.0.0.1:{self._listener.getsockname()[1]}"
-        self.state = "up"
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    def close(self):
-        self._listener.close()
-
-    def _accept(self):
-        with suppress(OSError):
-            while True:
-                ends = self._listener.accept()[0], socket.create_connection(self._target)
-                for pair in (ends, ends[::-1]):
-                    threading.Thread(target=self._pass_on, args=pair, daemon=True).start()
-
-    def _pass_on(self, source, sink):
-        with source, suppress(OSError):
-            while (data := source.recv(65536)) and self.state != "down":
-                if self.state == "up":
-                    sink.sendall(data)
-            sink.shutdown(socket.SHUT_RDWR)
+def recovers(cache):
+    """Within the promised ten seconds, it stores and matches again."""
+    eventually(
+        lambda: cache.get_or_call(QUESTION, lambda: "new").hit and cache.lookup(PARAPHRASE).hit, 10
+    )

@@ -12,8 +12,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
-from semcache_core.models.files import DEBERTA
-from semcache_core.models.sameness import TUNING
+from semcache_core.models.files import DEBERTA, VERIFIER_TUNING
 
 REFERENCE = Path(__file__).parent.parent / "tests/models/reference.json"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -37,7 +36,7 @@ def main() -> None:
         return [model(**pair).logits.double().round(decimals=4).tolist() for pair in inputs]
 
     reference = {"pairs": PAIRS, "published": logits()}
-    tuning = load_file(TUNING)
+    tuning = load_file(VERIFIER_TUNING)
     for name, weight in model.named_parameters():
         if f"{name}.up" in tuning:
             weight += tuning[f"{name}.up"].float() @ tuning[f"{name}.down"].float()

@@ -17,7 +17,7 @@ from semcache_core.measurement.judges import Judge, JudgeFunction
 from semcache_core.measurement.labels import name_labels
 from semcache_core.measurement.savings import Price
 from semcache_core.measurement.tokens import load_vocabularies
-from semcache_core.models.defaults import default_embedder
+from semcache_core.models.defaults import default_embedder, default_judge
 from semcache_core.models.files import named_folder
 from semcache_core.operations import Operations, reaching_store
 from semcache_core.options import Options, checked_ttl
@@ -31,19 +31,19 @@ from semcache_core.policy.screen import Screen
 from semcache_core.request import Request
 from semcache_core.results import Event, Result
 from semcache_core.scoping import checked, current_names
-from semcache_core.stores import open_store
+from semcache_core.stores import Location, open_store
 
 
 class SemanticCache(Operations):
     """A cache of answers that verifies each match and never crosses a scope.
 
-    `url` is a file, a Redis URL or ":memory:". Without one, `$SEMCACHE_URL` is used, and then
-    memory. docs/reference.md describes every option.
+    `url` is a file, a Redis URL or client, or ":memory:". Without one, `$SEMCACHE_URL` is used,
+    and then memory. docs/reference.md describes every option.
     """
 
     def __init__(
         self,
-        url: str | os.PathLike[str] | None = None,
+        url: Location = None,
         *,
         policy: Policy | str | os.PathLike[str] | None = None,
         require: Sequence[str] = (),
@@ -59,6 +59,7 @@ class SemanticCache(Operations):
         on_event: Callable[[Event], object] | None = None,
         text_in_events: bool = False,
         audit_rate: float = 0.02,
+        error_budget: float | None = None,
         judge: JudgeFunction | LLMJudge | None = None,
         max_false_hits: float = 0.02,
         shadow: bool = False,
@@ -80,6 +81,7 @@ class SemanticCache(Operations):
             on_event=on_event,
             text_in_events=text_in_events,
             audit_rate=audit_rate,
+            error_budget=error_budget,
             max_false_hits=max_false_hits,
             shadow=shadow,
             serve_percent=serve_percent,
@@ -94,6 +96,8 @@ class SemanticCache(Operations):
         reads = policy.screened or any(intent.examples for intent in policy.intents)
         screen = Screen(policy, default_embedder(options.models) if reads else None)
         load_vocabularies()
+        if error_budget or any(intent.error_budget for intent in policy.intents):
+            default_judge(options.models)
         self._admission = Admission(screen, matchers, options)
         self.path = RequestPath(self._store, self._admission, self._tally, auditor)
 
@@ -175,7 +179,8 @@ class SemanticCache(Operations):
             name_labels(names, details.get("intent"), arm_of(names, self.options)), reported=1
         )
         if details.get("match"):
-            self.block(details["match"])
+            self.path.learner.flush()
+            self.rule_on(details["match"], details.get("observation"), same=False)
         else:
             self.invalidate(entry_id=details["entry_id"])
 
@@ -194,8 +199,8 @@ class SemanticCache(Operations):
         super().disable(intent=intent)
 
     def flush(self) -> None:
-        """Wait for the audits under way, and send this process's counts to the store."""
-        self.path.audits.wait()
+        """Wait for this process's writes, audits and learning, and send its counts."""
+        self.path.flush()
         self._tally.flush()
 
     async def aflush(self) -> None:
@@ -203,7 +208,7 @@ class SemanticCache(Operations):
         await asyncio.to_thread(self.flush)
 
     def close(self) -> None:
-        self.path.audits.wait()
+        self.path.flush()
         super().close()
 
     def __deepcopy__(self, memo: object) -> Self:

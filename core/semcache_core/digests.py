@@ -22,8 +22,12 @@ _own_names: dict[int, str] = {}
 
 
 def digest(*values: object) -> str:
-    text = json.dumps(values, sort_keys=True, default=_describe)
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
+    return hashlib.sha256(_encode(values).encode()).hexdigest()[:32]
+
+
+def beside(key: str, *values: object) -> str:
+    """A digest that begins as the key does, so that a cluster keeps the two on one server."""
+    return key[0] + digest(key, *values)[1:]
 
 
 def own_name(thing: object) -> str:
@@ -73,3 +77,6 @@ def _describe(value: Any) -> object:
         return [*layout, repr(read())]
     state = getattr(value, "__dict__", {})
     return [own_name(value), {k: v for k, v in state.items() if isinstance(v, _SIMPLE)}]
+
+
+_encode = json.JSONEncoder(sort_keys=True, default=_describe).encode

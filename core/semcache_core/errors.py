@@ -11,3 +11,7 @@ class StoreError(RuntimeError):
 
 class Bypass(Exception):
     """Inside the cache: this request or answer is not for it, for the reason given."""
+
+
+class Fault(Exception):
+    """Inside the cache: a part of it failed. The message holds no text of the request."""

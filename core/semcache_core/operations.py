@@ -9,15 +9,19 @@ from pydantic import BaseModel
 
 from semcache_core.errors import SetupError, StoreError
 from semcache_core.freshness import tags
+from semcache_core.learning.fitting import learn
+from semcache_core.learning.progress import progress
+from semcache_core.learning.signals import Observation
 from semcache_core.measurement.costs import Costs
 from semcache_core.measurement.live import LiveReport, live_report
 from semcache_core.measurement.samples import SLOTS, Sample, SampleKind, sample_tags
 from semcache_core.measurement.stats import Stats, summarise
 from semcache_core.measurement.tally import Tally
-from semcache_core.path.entries import Entry, block_record
+from semcache_core.path.entries import Entry, block_record, parsed
 from semcache_core.path.switch import OFF, off_flag
 from semcache_core.scoping import checked
-from semcache_core.stores.contract import Store
+from semcache_core.stores.contract import Store, Write
+from semcache_core.stores.queue import settle
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -62,10 +66,13 @@ class Operations:
             flags = self._store.read([]).flags
         return sorted(flag.removeprefix(OFF) or "*" for flag in flags if flag.startswith(OFF))
 
-    def block(self, match: str) -> None:
-        """Never serve either question of this match for the other."""
-        with reaching_store("block"):
-            self._store.write(block_record(match, self._clock()), self._store.read([]).ticket)
+    def rule_on(self, match: str, observation: str | None = None, *, same: bool) -> None:
+        """Take a person's verdict on a match. Questions that differ never answer each other."""
+        with reaching_store("the verdict"):
+            if not same:
+                self._store.write([Write(block_record(match, self._clock()))])
+            if seen := parsed(Observation, observation.encode() if observation else None):
+                learn(self._store, [seen.model_copy(update={"wrong": not same})], self._clock())
 
     def entries(self, limit: int = 100, /, **conditions: object) -> list[Entry]:
         """Entries that meet the conditions, which are `invalidate`'s."""
@@ -79,10 +86,10 @@ class Operations:
 
     def stats(self) -> Stats:
         """The figures of every process on this store."""
-        entries = None
-        with suppress(Exception):
-            entries = self._store.count()
-        return summarise(self._tally.totals(), entries)
+        entries, learning = None, []
+        with suppress(StoreError), reaching_store():
+            entries, learning = self._store.count(), progress(self._store)
+        return summarise(self._tally.totals(), entries, learning)
 
     def report(self, costs: Costs | None = None) -> LiveReport:
         """`stats()` with the cost model, and with the text of the worst matches."""
@@ -109,6 +116,7 @@ class Operations:
 
 @contextmanager
 def reaching_store(change: str | None = None) -> Iterator[None]:
+    settle()  # an operator's act comes after the requests that have returned
     try:
         yield
     except SetupError:
@@ -128,8 +136,4 @@ def _tags(conditions: Mapping[str, object]) -> frozenset[str]:
 
 
 def _parsed(kind: type[M], bodies: list[bytes]) -> list[M]:
-    found = []
-    for body in bodies:
-        with suppress(ValueError):  # a corrupt record is served to nobody either
-            found.append(kind.model_validate_json(body))
-    return found
+    return [record for body in bodies if (record := parsed(kind, body))]

@@ -9,7 +9,7 @@ from pydantic.dataclasses import dataclass
 
 from semcache_core.errors import SetupError
 from semcache_core.measurement.savings import Price
-from semcache_core.policy.options import STRICT, Policy, Seconds, Text
+from semcache_core.policy.options import STRICT, ErrorBudget, Policy, Seconds, Text
 from semcache_core.results import Event
 
 Share = Annotated[float, Field(ge=0, le=1, strict=True)]
@@ -34,6 +34,7 @@ class Options:
     on_event: Callable[[Event], object] | None
     text_in_events: bool
     audit_rate: Share
+    error_budget: ErrorBudget | None
     max_false_hits: Share
     shadow: bool
     serve_percent: Annotated[float, Field(ge=0, le=100)]

@@ -1,6 +1,6 @@
 """What a request comes to: a result for the caller and an event, without text, for hooks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Outcome = Literal["exact", "semantic", "miss", "bypass"]
@@ -21,6 +21,23 @@ class Candidate:
     distance: float
     verdict: str
     confidence: float | None = None  # the verifier's, if it was asked
+    risk: float | None = None  # of a wrong answer, as learned under an error budget
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The share of semantic hits that are wrong now, with its 95% interval."""
+
+    budget: float
+    labels: int
+    error: float | None = None  # None until matches are served by what was learned
+    low: float | None = None
+    high: float | None = None
+
+    def __str__(self) -> str:
+        if self.error is None:
+            return "not estimated yet"
+        return f"{self.error:.2%} ({self.low:.2%} to {self.high:.2%})"
 
 
 @dataclass(frozen=True)
@@ -38,6 +55,8 @@ class Result:
     not_stored_because: str | None = None
     match: str | None = None  # names the two questions, unless it is the scope's own exact hit
     arm: ArmName | None = None  # in shadow mode
+    estimate: Estimate | None = None  # under an error budget
+    observation: str | None = field(default=None, repr=False)  # for `report_bad_hit`
 
     @property
     def hit(self) -> bool:
@@ -45,7 +64,11 @@ class Result:
 
     def __str__(self) -> str:
         lines = [f"{self.outcome}: {self.reason}"]
-        lines += [f"  {c.distance:.3f}  {c.question!r}: {c.verdict}" for c in self.candidates]
+        for c in self.candidates:
+            risk = "" if c.risk is None else f" (risk {c.risk:.2%})"
+            lines.append(f"  {c.distance:.3f}  {c.question!r}: {c.verdict}{risk}")
+        if e := self.estimate:
+            lines.append(f"  error budget {e.budget:.2%}; error {e}, from {e.labels:,} labels")
         if self.not_stored_because:
             lines.append(f"  not stored: {self.not_stored_because}")
         return "\n".join(lines)

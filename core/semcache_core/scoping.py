@@ -82,6 +82,11 @@ def partitioning(names: Mapping[str, T]) -> dict[str, T]:
     return {name: value for name, value in names.items() if name != LABEL}
 
 
+def home(names: Mapping[str, object]) -> str:
+    """Every key of these callers is made `beside` this one."""
+    return digest(partitioning(names))
+
+
 def person(names: Mapping[str, object]) -> str | None:
     """A digest of who is asking, if the names say."""
     who = names.get("user", names.get(LABEL))

@@ -9,8 +9,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
+from typing import Any, Self
 
 import redis
 
@@ -23,41 +25,66 @@ class NoRedis(RuntimeError):
         super().__init__(f"No Redis with search ({cause}). Name one in ${VARIABLE}.")
 
 
-@contextmanager
-def redis_with_search() -> Iterator[str]:
-    named = os.environ.get(VARIABLE, "")
-    if "://" in named:
-        yield named
-        return
-    with ExitStack() as servers:
-        program = named or conda_forge_server()
-        url = servers.enter_context(started(program))
-        if not _has_search(url):
-            servers.close()
-            url = servers.enter_context(started(program, "--loadmodule", _search_module()))
-        yield url
+class Server:
+    """One process, which can be killed and started again on the same port and folder."""
 
+    def __init__(self, *command: str) -> None:
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}"
+        self._folder = tempfile.TemporaryDirectory()
+        self._command = [*command, "--port", str(self.port), "--bind", "127.0.0.1"]
 
-@contextmanager
-def started(program: str, *arguments: str) -> Iterator[str]:
-    port = free_port()
-    url = f"redis://127.0.0.1:{port}"
-    command = [program, "--port", str(port), "--bind", "127.0.0.1", "--save", "", *arguments]
-    with tempfile.TemporaryDirectory() as folder:
+    def start(self) -> None:
         try:
-            server = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL)
+            self.process = subprocess.Popen(
+                self._command, cwd=self._folder.name, stdout=subprocess.DEVNULL
+            )
         except OSError as error:
             raise NoRedis(error) from error
-        try:
-            deadline = time.monotonic() + 20
-            while not _answers(url):
-                if server.poll() is not None or time.monotonic() > deadline:
-                    raise NoRedis(f"{program} did not start")
-                time.sleep(0.02)
-            yield url
-        finally:
-            server.kill()
-            server.wait()
+        deadline = time.monotonic() + 20
+        while not _answers(self.url):
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                self.kill()
+                raise NoRedis(f"{self._command[0]} did not start")
+            time.sleep(0.02)
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def run(self, *command: object) -> Any:
+        with redis.Redis.from_url(self.url, protocol=2) as client:
+            return client.execute_command(*command)
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.kill()
+        self._folder.cleanup()
+
+
+@contextmanager
+def redis_with_search() -> Iterator[str]:
+    if "://" in (named := os.environ.get(VARIABLE, "")):
+        yield named
+    else:
+        with searching() as server:
+            yield server.url
+
+
+def searching(*settings: str) -> Server:
+    return Server(*search_command(), "--save", "", *settings)
+
+
+@cache
+def search_command() -> tuple[str, ...]:
+    named = os.environ.get(VARIABLE, "")
+    program = named if named and "://" not in named else conda_forge_server()
+    with Server(program) as server:
+        built_in = "search" in str(server.run("MODULE", "LIST"))
+    return (program,) if built_in else (program, "--loadmodule", _search_module())
 
 
 def conda_forge_server() -> str:
@@ -95,11 +122,6 @@ def _search_module() -> str:
     module = Path(wheel.origin).parent / "redis-stack-server/lib/redisearch.so"
     module.chmod(0o755)  # Redis loads only executable modules
     return str(module)
-
-
-def _has_search(url: str) -> bool:
-    with redis.Redis.from_url(url) as client:
-        return "search" in str(client.module_list())
 
 
 def _answers(url: str) -> bool:

@@ -221,6 +221,7 @@ def test_a_fault_in_the_cache_never_reaches_the_caller(chat, core, do):
 def test_an_entry_that_cannot_be_restored_is_a_miss(install, on_file, chat):
     core = install(**on_file)
     chat().invoke(QUESTION)
+    core.flush()
     with closing(sqlite3.connect(on_file["url"], isolation_level=None)) as db:
         db.execute("""UPDATE records SET body = replace(CAST(body AS TEXT), '"ai"', '"alien"')""")
     assert [chat().invoke(QUESTION).text for _ in range(2)] == ["Answer number 2."] * 2

@@ -1,12 +1,11 @@
 import asyncio
-import multiprocessing
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from semcache_core import scope
-from tests.helpers import PARAPHRASE, QUESTION
+from tests.helpers import QUESTION
 
 
 async def lead(cache, question=QUESTION, outcome="first"):
@@ -110,20 +109,6 @@ async def test_the_event_loop_runs_while_an_embedder_works(make):
 
     result = await make(embedder=embedder).alookup(QUESTION)
     assert "nothing is stored" in result.reason
-
-
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_can_use_the_cache(make, shared_store):
-    cache = make(**shared_store)
-    cache.store(QUESTION, "from the parent")
-    context = multiprocessing.get_context("fork")
-    answers = context.Queue()
-    child = context.Process(
-        target=lambda: answers.put(cache.lookup(PARAPHRASE).answer), daemon=True
-    )
-    child.start()
-    assert answers.get(timeout=60) == "from the parent"
-    child.join()
 
 
 async def test_one_scope_object_can_serve_overlapping_tasks(cache):

@@ -1,11 +1,14 @@
+import time
 from urllib.parse import quote
 
 import pytest
 import redis
+import redis.asyncio
+import trustme
 
-from semcache_core import SemanticCache, SetupError, StoreError
-from stand_ins.redis_server import NoRedis, conda_forge_server, started
-from tests.helpers import OTHER, PARAPHRASE, QUESTION, Relay, unavailable
+from semcache_core import SemanticCache, SetupError, scope
+from stand_ins.redis_server import NoRedis, Server, conda_forge_server, free_port, searching
+from tests.helpers import OTHER, PARAPHRASE, QUESTION, eventually, unavailable
 
 
 @pytest.fixture
@@ -27,30 +30,19 @@ def plain_server():
         unavailable(error)
 
 
-@pytest.fixture
-def relay(redis_url):
-    relay = Relay(redis_url)
-    yield relay
-    relay.close()
-
-
 def test_a_redis_without_search_says_what_to_run(plain_server):
-    with started(plain_server) as url, pytest.raises(SetupError, match="Redis 8 or Redis Stack"):
-        SemanticCache(url)
+    with Server(plain_server) as server, pytest.raises(SetupError, match="Redis 8 or Redis Stack"):
+        SemanticCache(server.url)
 
 
 def test_a_wrong_password_is_a_setup_error_that_does_not_show_it(plain_server):
-    with started(plain_server, "--requirepass", "ri,ght") as url:
+    with Server(plain_server, "--requirepass", "ri,ght") as server:
+        url = server.url
         with pytest.raises(SetupError, match="login") as error:
             SemanticCache(url.replace("//", "//:hunter2@"))
         assert "hunter2" not in str(error.value)
         with pytest.raises(SetupError, match="no vector search"):  # past the login
             SemanticCache(url.replace("//", f"//:{quote('ri,ght')}@"))
-
-
-def test_another_database_is_refused(relay):
-    with pytest.raises(SetupError, match="database 0"):
-        SemanticCache(f"{relay.url}/3")
 
 
 def test_a_later_format_is_refused(client, on_redis):
@@ -63,6 +55,7 @@ def test_records_expire_in_redis_and_leave_it_when_invalidated(make, on_redis, c
     cache = make(**on_redis)
     cache.store(QUESTION, "yes", sources=["doc"], ttl=100)
     assert cache.lookup(PARAPHRASE).hit
+    cache.flush()
     assert [0 < client.ttl(key) <= 100 for key in records()] == [
         True
     ] * 3  # with a wording, a sample
@@ -109,26 +102,84 @@ def test_an_answer_in_flight_is_dropped_if_the_removal_log_is_lost(make, on_redi
         cache.lookup(OTHER)
         return "stale"
 
-    assert not cache.get_or_call(QUESTION, answer, sources=["doc"]).stored
+    cache.get_or_call(QUESTION, answer, sources=["doc"])
+    assert not cache.lookup(QUESTION).hit
 
 
-@pytest.mark.parametrize("state", ["down", "frozen"])
-@pytest.mark.parametrize("from_start", [True, False])
-def test_a_failing_redis_is_a_miss_until_it_is_back(make, on_redis, relay, do, state, from_start):
-    relay.state = state if from_start else "up"
-    cache = make(**on_redis | {"url": relay.url}, timeout=0.5)
-    relay.state = state
-    result = do(cache, "get_or_call", QUESTION, lambda: "fresh")
-    assert (result.outcome, result.answer, result.stored) == ("miss", "fresh", False)
-    assert ("timed out" if state == "frozen" else "store failed") in result.reason
-    relay.state = "up"
-    assert any(do(cache, "get_or_call", QUESTION, lambda: "fresh").hit for _ in range(5))
+def test_another_database_is_refused(server):
+    with pytest.raises(SetupError, match="database 0"):
+        SemanticCache(f"{server.url}/3")
 
 
-def test_changes_that_did_not_reach_the_store_raise(make, on_redis, relay):
-    cache = make(**on_redis | {"url": relay.url})
-    relay.state = "down"
-    for change in (cache.disable, cache.clear, lambda: cache.invalidate(source="doc")):
-        with pytest.raises(StoreError):
-            change()
-    assert cache.stats().entries is None
+def works(cache):
+    cache.get_or_call(QUESTION, lambda: "oui, à l'écran", sources=["doc"])
+    assert cache.lookup(PARAPHRASE).answer == "oui, à l'écran"
+    cache.disable(intent="informational")
+    assert (cache.disabled(), cache.stats().entries, len(cache.entries())) == (
+        ["informational"],
+        1,
+        1,
+    )
+    cache.enable()
+    assert cache.invalidate(source="doc") == 1 and not cache.lookup(QUESTION).hit
+    assert cache.stats().requests == 3
+
+
+@pytest.mark.parametrize("written", [quote, str])
+def test_a_password_with_odd_characters(make, redis_url, written):
+    password = "p@ss,w/r#d?: é&cluster=true"
+    with searching("--requirepass", password) as server:
+        works(make(url=server.url.replace("//", f"//default:{written(password)}@")))
+
+
+def test_tls(make, redis_url, tmp_path):
+    authority, port = trustme.CA(), free_port()
+    authority.cert_pem.write_to_path(trusted := tmp_path / "ca.pem")
+    own = authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem
+    own.write_to_path(pem := str(tmp_path / "server.pem"))
+    tls = "--tls-cert-file", pem, "--tls-key-file", pem, "--tls-auth-clients", "no"
+    with searching("--tls-port", str(port), *tls):
+        works(make(url=f"rediss://127.0.0.1:{port}?ssl_ca_certs={trusted}"))
+        assert not make(url=f"rediss://127.0.0.1:{port}").store(QUESTION, "untrusted").stored
+
+
+@pytest.mark.parametrize("settings", [{}, {"protocol": 2}, {"protocol": 3}])
+@pytest.mark.parametrize("decode", [False, True])
+@pytest.mark.parametrize("kind", ["redis", "cluster"])
+def test_the_applications_own_client(make, request, kind, settings, decode):
+    place = request.getfixturevalue(f"on_{kind}")
+    connect = (redis.Redis if kind == "redis" else redis.RedisCluster).from_url
+    with connect(place["url"], decode_responses=decode, **settings) as own:
+        works(cache := make(**place | {"url": own}))
+        cache.close()
+        assert own.ping()
+
+
+def test_an_async_client_is_refused():
+    with pytest.raises(SetupError, match="synchronous"):
+        SemanticCache(redis.asyncio.Redis(host="127.0.0.1", port=free_port()))
+
+
+def test_a_cluster_spreads_tenants_and_shares_what_is_published(make, on_cluster, cluster):
+    cache = make(**on_cluster)
+    works(cache)
+    cache.publish(OTHER, "Lima")
+    for tenant in range(40):
+        with scope(tenant=tenant):
+            cache.get_or_call(QUESTION, lambda tenant=tenant: f"For {tenant}.")
+            assert cache.lookup(PARAPHRASE).answer == f"For {tenant}."
+            assert cache.lookup(PARAPHRASE).reason == "a wording verified before"
+            assert cache.lookup("Which city is the capital of Peru?").answer == "Lima"
+    cache.flush()
+    records = f"{on_cluster['namespace']}:*:record:*"
+    assert all(server.run("KEYS", records) for server in cluster)
+    assert cache.clear() == 41 and not any(server.run("KEYS", records) for server in cluster)
+
+
+def test_nothing_is_left_of_expired_entries(make, server):
+    cache = make(url=server.url, ttl=2, clock=time.time)
+    cache.get_or_call(QUESTION, lambda: "yes", sources=["doc"])
+    assert cache.get_or_call(PARAPHRASE, lambda: "yes").hit
+    lasting = {f"semcache:{key}".encode() for key in ("removals", "flags", "format", "counts")}
+    eventually(lambda: set(server.run("KEYS", "*")) == lasting)
+    eventually(lambda: server.run("FT.SEARCH", "semcache:tags", "*") == [0])

@@ -121,7 +121,8 @@ def test_a_change_from_elsewhere_during_generation_wins(make, shared_store, do, 
         ours, "get_or_call", QUESTION, lambda: (change(theirs), "stale")[1], sources=["doc"]
     )
     theirs.enable()
-    assert (result.answer, result.stored, hits(ours)) == ("stale", False, False)
+    assert (result.answer, hits(ours), ours.stats().entries) == ("stale", False, 0)
+    assert "invalidated while the answer was made" in str(ours.stats().not_stored)
 
 
 def test_an_invalidation_between_lookup_and_store_wins(cache):

@@ -3,18 +3,25 @@
 import numpy as np
 import pytest
 
-from semcache_core.digests import digest
+from semcache_core.digests import beside
 from semcache_core.stores import open_store
-from semcache_core.stores.contract import REMOVALS_REMEMBERED, Record
+from semcache_core.stores.contract import REMOVALS_REMEMBERED, Record, Write
 from semcache_core.vectors import unit
+from tests.helpers import eventually
+
+
+def digest(name, home="7"):
+    return beside(home, name)
+
 
 A, B, C = digest("a"), digest("b"), digest("c")
 
 
-@pytest.fixture
-def store(any_store, clock):
+@pytest.fixture(params=["memory", "file", "redis", "sentinel", "cluster"])
+def store(request, clock):
+    place = request.getfixturevalue(f"on_{request.param}")
     store = open_store(
-        any_store["url"], namespace=any_store.get("namespace"), max_entries=None, clock=clock
+        place["url"], namespace=place.get("namespace"), max_entries=None, clock=clock
     )
     yield store
     store.close()
@@ -27,7 +34,7 @@ def put(store, clock):
         record = Record(
             digest(name), kind, name.encode(), frozenset(tags), clock() + 60, partition, vector
         )
-        return store.write(record, ticket or store.read([]).ticket, unless)
+        return store.write([Write(record, ticket or store.read([A]).ticket, unless)])[0]
 
     return put
 
@@ -100,7 +107,7 @@ def test_removal_reaches_past_one_page(store, put):
 
 
 def test_a_write_loses_only_to_a_matching_removal_since_its_ticket(store, put):
-    ticket = store.read([]).ticket
+    ticket = store.read([A]).ticket
     store.remove([A, B])
     assert not put("stale", tags=[A, B, C], ticket=ticket)
     assert put("unrelated", tags=[A, C], ticket=ticket)
@@ -109,7 +116,7 @@ def test_a_write_loses_only_to_a_matching_removal_since_its_ticket(store, put):
 
 
 def test_a_ticket_older_than_the_log_is_refused(store, put):
-    ticket = store.read([]).ticket
+    ticket = store.read([A]).ticket
     store.remove([A])
     for _ in range(REMOVALS_REMEMBERED):
         store.remove([B])
@@ -136,3 +143,44 @@ def test_scanning_and_counting(store, put):
     assert store.counts() == {"é, x": 0.5}
     store.reset_counts()
     assert store.counts() == {}
+
+
+def test_one_call_reaches_records_of_every_home(store, clock):
+    keys = [digest("key", home) for home in "0123456789abcdef"]
+    records = [
+        Record(key, "entry", key.encode(), frozenset([A]), clock() + 60, key, unit([1, place]))
+        for place, key in enumerate(keys)
+    ]
+    tickets = [store.read([key]).ticket for key in keys]
+    assert store.write(list(map(Write, records, tickets))) == [True] * 16
+    assert (sorted(store.read(keys).bodies), len(store.scan("entry", [A], 10))) == (keys, 10)
+    assert [name for name, _ in nearest(store, [1, 0], keys, 3)] == keys[:3]
+    assert (store.count(), store.remove([A])) == (16, 16)
+    assert store.write(list(map(Write, records, tickets))) == [False] * 16
+    store.set_flags(add=["off"])
+    assert {store.read([key]).flags for key in keys} == {frozenset(["off"])}
+
+
+def test_a_claim_has_one_holder_until_it_is_released_or_lapses(store):
+    assert [store.claim(A, who, 60) for who in ("one", "two", "one")] == ["one"] * 3
+    assert (store.claim(A, "two", 0), store.claim(B, "two", 60)) == ("one", "two")
+    store.claim(A, "one", 0)
+    assert store.claim(A, "two", 0.05) == "two"
+    eventually(lambda: store.claim(A, "three", 60) == "three")
+
+
+def test_the_nearest_is_found_among_many(clock):
+    """Past a size, the embedded store scans a shortlist."""
+    rng = np.random.default_rng(0)
+    vectors = rng.normal(0.5, size=(15_000, 256))  # off centre, as some embedders' are
+    store = open_store(":memory:", namespace=None, max_entries=None, clock=clock)
+    store.write(
+        [
+            Write(Record(str(n), "entry", b"%d" % n, frozenset([B] if n else []), 2e9, A, unit(v)))
+            for n, v in enumerate(vectors)
+        ]
+    )
+    for n in range(0, 15_000, 150):
+        assert nearest(store, vectors[n] + rng.normal(size=256))[0][0] == str(n)
+    store.remove([B])
+    assert [name for name, _ in nearest(store, vectors[7])] == ["0"]

@@ -215,7 +215,7 @@ def test_the_interval_covers_a_known_share_of_wrong_hits_in_about_95_runs_of_100
 def test_the_default_judge():
     judge = Judge(None, None)
     cached = "Open Settings and choose Security. Press Turn on, then scan the code with your app."
-    reworded = "Go to Security in Settings and press Turn on. Then scan the code using your app."
+    reworded = "In Settings, go to Security and press Turn on. Then scan the code using your app."
     other = "Refunds go back to the card that you paid with. They take about a week to appear."
     assert [judge("", cached, fresh) for fresh in (cached, reworded, other)] == [
         "right",

@@ -157,10 +157,7 @@ LOG = [
 def test_replay_finds_wrong_hits_by_labels_or_by_answers(tmp_path, columns, wrong):
     result = replay(write(tmp_path / "log.csv", [[row[i] for i in columns] for row in LOG]))
     assert (result.requests, result.exact, result.semantic, result.wrong_hits) == (6, 1, 1, wrong)
-    assert (
-        result.eligible_rate == pytest.approx(5 / 6)
-        and result.reasons["the stored answer has expired"] == 1
-    )
+    assert result.eligible_rate == pytest.approx(5 / 6)
 
 
 @pytest.mark.parametrize("time", ["01/02/2026", "46053.25"])

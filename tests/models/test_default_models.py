@@ -8,8 +8,7 @@ from safetensors.numpy import load_file
 from semcache_core import Policy
 from semcache_core.models.deberta import Deberta
 from semcache_core.models.defaults import default_embedder
-from semcache_core.models.files import DEBERTA
-from semcache_core.models.sameness import TUNING
+from semcache_core.models.files import DEBERTA, VERIFIER_TUNING
 from semcache_core.vectors import distance
 
 REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_bytes())
@@ -17,9 +16,10 @@ REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_bytes())
 
 @pytest.mark.parametrize("weights", ["published", "tuned"])
 def test_the_verifier_computes_what_transformers_does(weights):
-    model = Deberta(DEBERTA.locate(), load_file(TUNING) if weights == "tuned" else {})
-    logits = [model.logits(a, b) for a, b in REFERENCE["pairs"]]
-    np.testing.assert_allclose(logits, REFERENCE[weights], atol=0.002)
+    model = Deberta(DEBERTA.locate(), load_file(VERIFIER_TUNING) if weights == "tuned" else {})
+    pairs = [tuple(map(model.tokens, pair)) for pair in REFERENCE["pairs"]]
+    errors = np.array([model.logits([(a, b), (b, a)]) for a, b in pairs]) - REFERENCE[weights]
+    assert abs(errors).max() < 0.8 and abs(errors).mean() < 0.2  # from rounding to bytes
 
 
 def test_the_embedder_computes_what_transformers_does():

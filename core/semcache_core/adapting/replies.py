@@ -27,6 +27,7 @@ def match_details(hit: Result) -> dict[str, Any]:
         "entry_id",
         "intent",
         "match",
+        "observation",
     )
     return {name: getattr(hit, name) for name in names}
 

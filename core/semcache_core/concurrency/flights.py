@@ -1,12 +1,12 @@
 """Lets identical requests in one process wait for a single model call."""
 
-import os
 import threading
 import time
 from collections import Counter
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
+from semcache_core.concurrency.forks import ForkSafe
 from semcache_core.concurrency.steps import Steps, current_task, wait
 
 
@@ -16,13 +16,15 @@ class Lease:
     thread: int
     task: object
     ends: float
-    process: int = field(default_factory=os.getpid)
     released: Future[None] = field(default_factory=Future)
 
 
-class Flights:
+class Flights(ForkSafe):
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
+        super().__init__()
+
+    def _reset(self) -> None:
         self._lock = threading.RLock()  # collecting an abandoned stream releases from anywhere
         self._leases: dict[str, Lease] = {}
         self._held: Counter[object] = Counter()
@@ -31,7 +33,7 @@ class Flights:
         """Take the lease for a key, or wait for its holder and return None."""
         now, thread = time.monotonic(), threading.get_ident()
         mine = Lease(key, thread, (yield from current_task()), now + self._seconds)
-        if (held := self._leases.get(key)) and (held.ends <= now or held.process != mine.process):
+        if (held := self._leases.get(key)) and held.ends <= now:
             self.release(held)
         with self._lock:
             held = self._leases.setdefault(key, mine)
@@ -43,6 +45,10 @@ class Flights:
         if not deadlock:
             yield from wait(held.released, held.ends - now)
         return None
+
+    def is_only(self, lease: Lease) -> bool:
+        """Whether its holder has no other, for which others could be waiting."""
+        return self._held[lease.task or lease.thread] == 1
 
     def release(self, lease: Lease) -> None:
         with self._lock:

@@ -1,26 +1,21 @@
 """Worker threads for all that can block, so that a request can stop waiting for it."""
 
-import os
 import threading
 import time
-import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from semcache_core.concurrency.steps import Steps, wait
+from semcache_core.concurrency.breaker import Breaker
+from semcache_core.concurrency.forks import ForkSafe
 
 T = TypeVar("T")
 
 _IDLE_SECONDS = 10
+_MOST_HUNG = 256
 _inside = ContextVar("semcache_inside", default=False)
-_lanes: weakref.WeakSet["Lane"] = weakref.WeakSet()
-
-
-class Fault(Exception):
-    """A part of the cache failed. The message holds no text of the request."""
 
 
 def enter_cache() -> None:
@@ -32,23 +27,25 @@ def inside_cache() -> bool:
     return _inside.get()
 
 
-class Lane:
+class Lane(ForkSafe):
     """The threads of one resource, so that a resource that hangs starves no other.
 
-    ThreadPoolExecutor would do, except that a hung worker keeps the process from exiting and
-    its threads are not replaced after a fork.
+    ThreadPoolExecutor would do, except that a hung worker keeps the process from exiting, and
+    its threads are replaced neither when they hang nor after a fork.
     """
 
     def __init__(self, name: str, workers: int, *, local_model: bool = False) -> None:
         self.name = name
         self.local_model = local_model
+        self.breaker = Breaker()
         self._workers = workers
-        self._reset()
-        _lanes.add(self)
+        self._usual_seconds = 0.0
+        super().__init__()
 
     def _reset(self) -> None:
         self._changed = threading.Condition()
         self._jobs: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+        self._hung: set[Future[Any]] = set()
         self._threads = self._idle = 0
 
     def submit(self, job: Callable[[], T]) -> Future[T]:
@@ -57,13 +54,24 @@ class Lane:
             while self._jobs and self._jobs[0][0].cancelled():
                 self._jobs.popleft()
             self._jobs.append((future, job))
-            if len(self._jobs) > self._idle and self._threads < self._workers:
+            if len(self._jobs) > self._idle and self._threads < self._workers + len(self._hung):
                 threading.Thread(
                     target=self._work, name=f"semcache {self.name}", daemon=True
                 ).start()
                 self._threads += 1
             self._changed.notify()
         return future
+
+    def backlog_seconds(self) -> float:
+        """How long a new job would wait for its turn."""
+        return len(self._jobs) // self._workers * self._usual_seconds
+
+    def give_up_on(self, future: Future[Any]) -> None:
+        """Count a timeout as a failure, and let another thread stand in for a hung one."""
+        self.breaker.failed()
+        if len(self._hung) < _MOST_HUNG:
+            self._hung.add(future)
+            future.add_done_callback(self._hung.discard)
 
     def _work(self) -> None:
         enter_cache()
@@ -77,45 +85,15 @@ class Lane:
                     return
                 future, job = self._jobs.popleft()
             if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(job())
-                except BaseException as error:
-                    future.set_exception(error)
+                self._run(future, job)
 
-
-class Budget:
-    """The time that one lookup may still spend waiting."""
-
-    def __init__(self, seconds: float) -> None:
-        self._left = seconds
-
-    def spend(self, lane: Lane, job: Callable[[], T]) -> Steps[T]:
-        """Run the job. A local model is waited for only until its turn; it then finishes."""
-        submitted = time.monotonic()
-
-        def timed() -> tuple[T, float]:
-            started, value = time.monotonic(), job()
-            return value, (started if lane.local_model else time.monotonic()) - submitted
-
-        future = lane.submit(timed)
+    def _run(self, future: Future[T], job: Callable[[], T]) -> None:
+        started = time.monotonic()
         try:
-            if not (yield from wait(future, max(self._left, 0))):
-                if future.cancel() or not lane.local_model:
-                    raise Fault(f"the {lane.name} timed out")
-                yield from wait(future, None)
-        finally:
-            future.cancel()
-        if error := future.exception():
-            raise Fault(f"the {lane.name} failed ({type(error).__name__})") from error
-        value, waited = future.result()
-        self._left -= waited
-        return value
-
-
-def _forget_threads() -> None:
-    for lane in _lanes:
-        lane._reset()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_threads)
+            value = job()
+        except BaseException as error:
+            future.set_exception(error)
+        else:
+            if future not in self._hung:
+                self._usual_seconds += (time.monotonic() - started - self._usual_seconds) / 20
+            future.set_result(value)

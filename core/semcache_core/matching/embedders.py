@@ -8,7 +8,9 @@ from typing import Any
 
 from cachetools import LRUCache
 
-from semcache_core.concurrency.lanes import Budget, Lane
+from semcache_core.concurrency.budget import Budget
+from semcache_core.concurrency.forks import ForkSafe
+from semcache_core.concurrency.lanes import Lane
 from semcache_core.concurrency.steps import Steps
 from semcache_core.digests import digest
 from semcache_core.errors import SetupError
@@ -20,7 +22,7 @@ _IDENTITY = ("model", "model_name", "model_id", "deployment", "base_url", "dimen
 _REMEMBERED_BYTES = 16 << 20
 
 
-class Embedder:
+class Embedder(ForkSafe):
     """A function from text to vector, an OpenAI client, or another library's embedder.
 
     `name` keeps its vectors apart from all others. Give one if the weights can change while
@@ -35,6 +37,9 @@ class Embedder:
         self._function = _as_function(source, model)
         self.name = name or _name_of(source, model)
         self.lane = Lane("embedder", 16)
+        super().__init__()
+
+    def _reset(self) -> None:
         self._lock = threading.Lock()
         self._known: LRUCache[str, Vector] = LRUCache(_REMEMBERED_BYTES, lambda v: v.nbytes)
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
-from semcache_core.concurrency.lanes import Budget
+from semcache_core.concurrency.budget import Budget
 from semcache_core.concurrency.steps import Steps
 from semcache_core.digests import digest
 from semcache_core.matching.embedders import Embedder
@@ -15,7 +15,10 @@ from semcache_core.results import Candidate
 CANDIDATES = 5
 _VERIFICATIONS = 2
 NEAR, VERIFIED = "within the near distance", "verified as the same question"
-MATCHES = (NEAR, VERIFIED)
+WITHIN_BUDGET = "within the error budget"
+MATCHES = (NEAR, VERIFIED, WITHIN_BUDGET)
+_DIFFER = "the questions differ in {}".format
+REVERSALS = tuple(map(_DIFFER, ("opposite words", "who does what to whom")))
 
 
 @dataclass(frozen=True)
@@ -26,12 +29,17 @@ class Matcher:
     far: float
     confidence: float
 
-    @property
+    @cached_property
     def name(self) -> str:
         return digest(self.embedder.name, self.verifier.name, self.near, self.far, self.confidence)
 
     def judge(
-        self, question: str, nearest: Sequence[tuple[str, float]], budget: Budget
+        self,
+        question: str,
+        nearest: Sequence[tuple[str, float]],
+        budget: Budget,
+        *,
+        first_only: bool = False,
     ) -> Steps[list[Candidate]]:
         """Give a verdict on each (question, distance) in turn. A match, if any, is the last."""
         judged: list[Candidate] = []
@@ -43,7 +51,7 @@ class Matcher:
                 return [*judged, Candidate(stored, distance, "no stored question is near enough")]
             score = None
             if difference := veto(stored, question):
-                verdict = f"the questions differ in {difference}"
+                verdict = _DIFFER(difference)
             elif distance < self.near:
                 verdict = NEAR
             else:
@@ -53,6 +61,6 @@ class Matcher:
                 same = score >= self.confidence
                 verdict = VERIFIED if same else "the verifier found the questions different"
             judged.append(Candidate(stored, distance, verdict, score))
-            if verdict in MATCHES or verifications == _VERIFICATIONS:
+            if verdict in MATCHES or verifications == (1 if first_only else _VERIFICATIONS):
                 break
         return judged

@@ -26,6 +26,7 @@ class Matchers:
         folder: Path | None,
     ) -> None:
         self._policy = policy
+        self._made: dict[str, Matcher] = {}
         own = embedder if isinstance(embedder, Embedder | None) else Embedder(embedder)
         self._verifier = default_verifier(folder) if verifier is None else Verifier.of(verifier)
         self._embedder = own or default_embedder(folder)
@@ -43,8 +44,10 @@ class Matchers:
     def of(self, intent: Intent | None) -> Matcher | None:
         if not (intent and self._embedder and self._verifier):
             return None
+        if known := self._made.get(intent.name):
+            return known
         near, far = self._policy.distances(intent)
         far = next(limit for limit in (far, self._embedder.far, 2.0) if limit is not None)
-        return Matcher(
-            self._embedder, self._verifier, near, far, intent.confidence or self._policy.confidence
-        )
+        confidence = intent.confidence or self._policy.confidence
+        self._made[intent.name] = Matcher(self._embedder, self._verifier, near, far, confidence)
+        return self._made[intent.name]

@@ -18,6 +18,7 @@ class Judge:
     def __init__(self, own: JudgeFunction | LLMJudge | None, folder: Path | None) -> None:
         self._own = own.agree if isinstance(own, LLMJudge) else own
         self._folder = folder
+        self.is_default = own is None
         if own is not None and (not callable(own) or inspect.iscoroutinefunction(own)):
             raise SetupError(
                 "judge must be a synchronous function (question, cached, fresh) -> True, False or "

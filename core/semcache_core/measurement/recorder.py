@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TypeVar
 
+from semcache_core.concurrency.forks import ForkSafe
 from semcache_core.measurement import savings
 from semcache_core.measurement.advice import Advice
 from semcache_core.measurement.alerts import Watch
@@ -21,16 +22,19 @@ from semcache_core.results import Alert, Event, Result, Verdict
 T = TypeVar("T")
 
 
-class Recorder:
+class Recorder(ForkSafe):
     def __init__(self, tally: Tally, options: Options) -> None:
         self._tally, self._options = tally, options
-        self._lock = threading.RLock()  # collecting an abandoned stream records from anywhere
         self._watch = Watch(options.max_false_hits, options.clock)
         self._rephrasing = Rephrasing(options.clock)
         # Audits end in the background, so what they find goes out with the next event.
         self._alerts: deque[Alert] = deque(maxlen=100)
         self._verdicts: deque[Verdict] = deque(maxlen=1000)
         self.advice = Advice()
+        super().__init__()
+
+    def _reset(self) -> None:
+        self._lock = threading.RLock()  # collecting an abandoned stream records from anywhere
 
     def record(self, lookup: Lookup, result: Result, spent: Usage | None = None) -> None:
         saving, seconds = self._saved(lookup, result, spent)
@@ -41,7 +45,7 @@ class Recorder:
         if not result.hit:
             add({"reason": result.reason}, count=1)
         if result.not_stored_because:
-            add({"not_stored": result.not_stored_because}, count=1)
+            self.not_stored(result.not_stored_because)
         if result.arm:
             self.observe("seconds", result.arm, lookup.seconds_so_far())
         add({"all": ""}, seconds_saved=seconds)
@@ -57,6 +61,9 @@ class Recorder:
                 self._options.on_event(self._event(lookup, result, saving, seconds))
         except Exception as error:
             self.advice.say_once(f"on_event raised {type(error).__name__}; requests go on.")
+
+    def not_stored(self, reason: str) -> None:
+        self._tally.add({"not_stored": reason}, count=1)
 
     def audited(self, lookup: Lookup, verdict: Verdict, *, exact: bool) -> None:
         self._tally.add(labels_of(lookup), **{f"exact_{verdict}" if exact else verdict: 1})

@@ -4,14 +4,14 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from semcache_core.digests import digest
+from semcache_core.digests import beside
 from semcache_core.freshness import tags
 from semcache_core.path.entries import Entry
 from semcache_core.path.turn import Turn
 from semcache_core.stores.contract import Record
 
 SampleKind = Literal["match", "near miss", "found wrong"]
-SLOTS = 500  # for each kind; a new sample takes the place of a random old one
+SLOTS = 500  # for each kind and home; a new sample takes the place of a random old one
 
 
 class Sample(BaseModel, frozen=True):
@@ -22,6 +22,7 @@ class Sample(BaseModel, frozen=True):
     reason: str
     intent: str | None
     match: str
+    observation: str | None
 
 
 def sample_tags(kind: SampleKind) -> frozenset[str]:
@@ -41,9 +42,10 @@ def sample_record(
         reason=reason,
         intent=turn.intent_name,
         match=match,
+        observation=turn.observation,
     )
     labels = (
         entry.tags() | tags(turn.names) | tags({"source": list(turn.sources)}) | sample_tags(kind)
     )
-    key = digest("sample", kind, int(match, 16) % SLOTS)
+    key = beside(match[0], "sample", kind, int(match, 16) % SLOTS)
     return Record(key, "note", sample.model_dump_json().encode(), labels, entry.expires_at)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from semcache_core.learning.progress import Progress
 from semcache_core.measurement.rates import Z95, Rate, rate
 from semcache_core.measurement.savings import Saving
 from semcache_core.measurement.tally import Counts
@@ -55,10 +56,11 @@ class Stats(Displayed, Figures):
     alerts: dict[str, int]
     saved: dict[str, Saving]  # by tier: exact, semantic and prefix
     seconds_saved: float
+    learning: list[Progress]  # under an error budget: for each tenant and intent
     entries: int | None  # None if the store cannot be reached
 
 
-def summarise(counts: Counts, entries: int | None) -> Stats:
+def summarise(counts: Counts, entries: int | None, learning: list[Progress]) -> Stats:
     def under(dimension: str) -> dict[str, dict[str, float]]:
         return {value: metrics for (d, value), metrics in sorted(counts.items()) if d == dimension}
 
@@ -85,6 +87,7 @@ def summarise(counts: Counts, entries: int | None) -> Stats:
         alerts=ranked("alert"),
         saved={tier: _saving(counts["saved", tier]) for tier in TIERS},
         seconds_saved=counts["all", ""]["seconds_saved"],
+        learning=learning,
         entries=entries,
     )
 

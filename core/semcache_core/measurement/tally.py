@@ -2,7 +2,6 @@
 
 import atexit
 import json
-import os
 import threading
 import time
 import weakref
@@ -10,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 
+from semcache_core.concurrency.forks import ForkSafe
 from semcache_core.concurrency.lanes import Lane
 from semcache_core.stores.contract import Store
 
@@ -17,11 +17,11 @@ Counts = dict[tuple[str, str], dict[str, float]]  # (dimension, value) -> metric
 _tallies: weakref.WeakSet["Tally"] = weakref.WeakSet()
 
 
-class Tally:
+class Tally(ForkSafe):
     def __init__(self, store: Store) -> None:
         self._store = store
         self._lane = Lane("tally", 1)
-        self._reset()
+        super().__init__()
         _tallies.add(self)
 
     def _reset(self) -> None:
@@ -75,12 +75,3 @@ class Tally:
 def _flush_all() -> None:
     for tally in list(_tallies):
         tally.flush()
-
-
-def _forget_parents_counts() -> None:
-    for tally in _tallies:
-        tally._reset()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parents_counts)

@@ -2,58 +2,58 @@
 
 import re
 from collections.abc import Callable
+from difflib import SequenceMatcher
+from functools import lru_cache
 from pathlib import Path
 
-import numpy as np
+from safetensors.numpy import load_file
 
 from semcache_core.matching.guards import veto
-from semcache_core.models.deberta import Deberta
-from semcache_core.models.files import FITTED
-from semcache_core.models.odds import CONTRADICTION, Logistic, log_odds
-from semcache_core.models.sameness import Sameness
+from semcache_core.matching.vocabulary import FUNCTION_WORDS
+from semcache_core.models.deberta import Deberta, same_odds
+from semcache_core.models.files import JUDGE_TUNING
 from semcache_core.vectors import Vector, distance
 
-WEIGHTS = FITTED / "judge.json"
-# The probability that the answers differ. Between the two, the judge cannot tell.
-AGREE_BELOW, DIFFER_ABOVE = 0.5, 0.93
-_OPENING_WORDS, _SENTENCE_WORDS, _MOST_SENTENCES = 40, 40, 16
+READ_TOKENS = 127  # of each answer
+AGREE, DIFFER = 1.0, -1.0  # log odds. Between the two, the judge cannot tell.
+_CERTAIN = 6.0
+_FEW_WORDS, _NEARLY_EQUAL = 12, 0.8
+_DECISIVE = ("numbers", "identifiers", "negation", "opposite words")
 
 
 class Agreement:
-    """Compares the answers' subjects, and looks for a sentence that contradicts its twin."""
-
-    def __init__(self, folder: Path, sameness: Sameness, embed: Callable[[str], Vector]) -> None:
-        self._entailment = Deberta(folder, {})  # as published: our tuning is for questions
-        self._sameness, self._embed = sameness, embed
-        self._weigh = Logistic(WEIGHTS)
+    def __init__(self, folder: Path, embed: Callable[[str], Vector]) -> None:
+        self._model = Deberta(folder, load_file(JUDGE_TUNING))
+        self.embed = embed
+        self._remembered = lru_cache(8192)(self._log_odds)
 
     def __call__(self, a: str, b: str) -> bool | None:
-        sentences = max(len(_sentences(a)), len(_sentences(b)))
-        if sentences == 1 and veto(a[:500], b[:500]) in ("numbers", "identifiers"):
-            return False
-        differ = self._weigh(self.signals(a, b))
-        if differ > DIFFER_ABOVE:
-            return False
-        return True if differ < AGREE_BELOW and sentences <= _MOST_SENTENCES else None
+        odds = (self.log_odds(a, b) + self.log_odds(b, a)) / 2
+        return True if odds > AGREE else False if odds < DIFFER else None
 
-    def signals(self, a: str, b: str) -> dict[str, float]:
-        ours, theirs = (_sentences(text)[:_MOST_SENTENCES] for text in (a, b))
-        alike = np.array(list(map(self._embed, ours))) @ np.array(list(map(self._embed, theirs))).T
-        twins = {*enumerate(alike.argmax(1)), *((i, j) for j, i in enumerate(alike.argmax(0)))}
-        logits = [
-            self._entailment.logits(ours[i], theirs[j]) for i, j in twins if ours[i] != theirs[j]
-        ]
-        against = [log_odds(x, CONTRADICTION) for x in logits if x is not None]
-        openings = (" ".join(text.split()[:_OPENING_WORDS]) for text in (a, b))
-        return {
-            "constant": 1.0,
-            "distance": distance(self._embed(a), self._embed(b)),
-            "same_subject": self._sameness.signals(*openings).get("log_odds", 0.0),
-            "contradiction": max(against, default=-6.0),
-        }
+    def distance(self, a: str, b: str) -> float:
+        return distance(self.embed(a), self.embed(b))
+
+    def log_odds(self, a: str, b: str) -> float:
+        """Read in one order only, for half the time."""
+        return self._remembered(a, b)
+
+    def _log_odds(self, a: str, b: str) -> float:
+        a, b = _without_shared(a, b)
+        ours, theirs = (re.findall(r"\w+", text.lower()) for text in (a, b))
+        short = max(len(ours), len(theirs)) <= _FEW_WORDS
+        alike = SequenceMatcher(None, ours, theirs, autojunk=False).ratio() >= _NEARLY_EQUAL
+        if (short or alike) and veto(a, b) in _DECISIVE[: 4 if alike else 2]:
+            return -_CERTAIN
+        first, second = (self._model.tokens(text)[:READ_TOKENS] for text in (a, b))
+        odds = same_odds(self._model.logits([(first, second)]))
+        # Where few words differ, each of them may be the whole point, as in a filled-in form.
+        swapped = all({*x} - {*y} - FUNCTION_WORDS for x, y in [(ours, theirs), (theirs, ours)])
+        return min(odds, 0.0) if swapped and (alike or max(len(ours), len(theirs)) < 5) else odds
 
 
-def _sentences(text: str) -> list[str]:
-    pieces = re.split(r"(?<=[^\d][.!?])\s+|\n", text)
-    words = (re.sub(r"^\s*(?:\d+[.)]|[-*•])\s", "", piece).split() for piece in pieces)
-    return [" ".join(sentence[:_SENTENCE_WORDS]) for sentence in words if sentence] or [text]
+def _without_shared(a: str, b: str) -> tuple[str, str]:
+    """Sentences that both have say nothing of a difference, and could crowd it out."""
+    ours, theirs = (re.split(r"(?<=[.!?])\s+|\n+", text.strip()) for text in (a, b))
+    rests = [" ".join(s for s in x if s not in y) for x, y in [(ours, theirs), (theirs, ours)]]
+    return (rests[0], rests[1]) if all(rests) else (a, b)

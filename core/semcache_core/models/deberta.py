@@ -1,96 +1,92 @@
-"""The forward pass of DeBERTa-v3-xsmall in NumPy, with optional low-rank tuning."""
+"""DeBERTa-v3-xsmall on ONNX Runtime: the published weights, tuned and rounded to bytes at load."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors import safe_open
 
-from semcache_core.models.tokens import load_tokenizer
+from semcache_core.models.files import FITTED
+from semcache_core.models.runtime import load_session, load_tokenizer
 from semcache_core.vectors import Vector
 
-_LAYERS, _HEADS, _HEAD_SIZE = 12, 6, 64
+GRAPH = FITTED / "deberta.onnx"  # from training/build_graph.py
+LAYERS, HEADS, HEAD_SIZE = 12, 6, 64
+MAX_OFFSET = 128  # up to here, the model's position buckets are plain offsets
 _START, _END, _UNKNOWN = 1, 2, 3
-_WORDS = "deberta.embeddings.word_embeddings.weight"
-# Up to this length the model's position buckets are plain offsets.
-MAX_TOKENS = 128
+_LEVELS = 63  # with 127, sums overflow on processors without VNNI
 
 
 class Deberta:
-    """Reads a pair of texts in both orders."""
-
     def __init__(self, folder: Path, tuning: Mapping[str, Vector]) -> None:
         self._encode = load_tokenizer(folder / "tokenizer.json")
-        file: Any = safe_open(folder / "model.safetensors", "np")
-        self._words = file.get_slice(_WORDS)  # two thirds of the file, so it stays mapped
-        self._weights = {n: file.get_tensor(n) for n in set(file.keys()) - {_WORDS}}
-        for name, weight in self._weights.items():
-            if f"{name}.up" in tuning:
-                weight += tuning[f"{name}.up"].astype(np.float32) @ tuning[f"{name}.down"]
-        table = self._weights["deberta.encoder.rel_embeddings.weight"]
-        centre = len(table) // 2
-        offsets = self._norm("deberta.encoder", table[centre - MAX_TOKENS : centre + MAX_TOKENS])
-        self._offsets = {
-            name: self._heads(name, offsets[None])
-            for layer in range(_LAYERS)
-            for part in ("query", "key")
-            for name in [f"deberta.encoder.layer.{layer}.attention.self.{part}_proj"]
-        }
+        self._session = load_session(GRAPH.read_bytes(), prepared(folder, tuning))
+        # Two thirds of the file, so it stays mapped.
+        self._words = _open(folder).get_slice("deberta.embeddings.word_embeddings.weight")
 
-    def logits(self, a: str, b: str) -> Vector | None:
-        """Contradiction, entailment and neutral for (a, b), then (b, a); None if too long."""
+    def tokens(self, text: str) -> list[int]:
         # The lowest ids are markers, which typed text such as "[SEP]" must not produce.
-        first, second = ([*(max(t, _UNKNOWN) for t in self._encode(s)), _END] for s in (a, b))
-        pairs = [[_START, *first, *second], [_START, *second, *first]]
-        if len(pairs[0]) > MAX_TOKENS:
-            return None
-        rows = {token: self._words[token : token + 1][0] for token in set(pairs[0])}
-        x = self._norm("deberta.embeddings", np.array([[rows[t] for t in ids] for ids in pairs]))
-        for layer in range(_LAYERS):
-            name = f"deberta.encoder.layer.{layer}"
-            attended = self._attend(f"{name}.attention.self", x)
-            x = self._add(f"{name}.attention.output", attended, x)
-            inner = _gelu(self._dense(f"{name}.intermediate.dense", x))
-            x = self._add(f"{name}.output", inner, x)
-        return self._dense("classifier", _gelu(self._dense("pooler.dense", x[:, 0])))
+        return [max(token, _UNKNOWN) for token in self._encode(text)]
 
-    def _attend(self, name: str, x: Vector) -> Vector:
-        query, key, value = (self._heads(f"{name}.{p}_proj", x) for p in ("query", "key", "value"))
-        length = x.shape[1]
-        i, j = np.indices((length, length))
-        offset = i - j + length
-        reach = slice(MAX_TOKENS - length, MAX_TOKENS + length)
-        by_query = query @ self._offsets[f"{name}.key_proj"][:, :, reach].swapaxes(2, 3)
-        by_key = key @ self._offsets[f"{name}.query_proj"][:, :, reach].swapaxes(2, 3)
-        scores = query @ key.swapaxes(2, 3) + by_query[:, :, i, offset] + by_key[:, :, j, offset]
-        scores = np.exp((scores - scores.max(-1, keepdims=True)) / (3 * _HEAD_SIZE) ** 0.5)
-        mixed: Vector = scores / scores.sum(-1, keepdims=True) @ value
-        return mixed.swapaxes(1, 2).reshape(x.shape)
-
-    def _heads(self, name: str, x: Vector) -> Vector:
-        return self._dense(name, x).reshape(len(x), -1, _HEADS, _HEAD_SIZE).swapaxes(1, 2)
-
-    def _add(self, name: str, x: Vector, residual: Vector) -> Vector:
-        return self._norm(name, self._dense(f"{name}.dense", x) + residual)
-
-    def _dense(self, name: str, x: Vector) -> Vector:
-        flat = x.reshape(-1, x.shape[-1]) @ self._weights[f"{name}.weight"].T
-        result: Vector = (flat + self._weights[f"{name}.bias"]).reshape(*x.shape[:-1], -1)
-        return result
-
-    def _norm(self, name: str, x: Vector) -> Vector:
-        x = x - x.mean(-1, keepdims=True)
-        x /= np.sqrt((x * x).mean(-1, keepdims=True) + 1e-7)
-        result: Vector = x * self._weights[f"{name}.LayerNorm.weight"]
-        result += self._weights[f"{name}.LayerNorm.bias"]
-        return result
+    def logits(self, pairs: Sequence[tuple[list[int], list[int]]]) -> Vector:
+        """Contradiction, entailment and neutral, for one pair of texts in one order or in both."""
+        texts = [[_START, *a, _END, *b, _END] for a, b in pairs]
+        reach = min(length := len(texts[0]), MAX_OFFSET)
+        rows = {token: self._words[token : token + 1][0] for token in set(texts[0])}
+        i, j = np.indices((length, length), np.int64)
+        offsets = np.clip(i - j, -reach, reach - 1) + reach
+        inputs = {
+            "words": np.array([[rows[token] for token in ids] for ids in texts]),
+            "offsets": np.tile(offsets, (len(texts), HEADS, 1, 1)),
+            "flipped_offsets": np.tile(offsets.T, (len(texts), HEADS, 1, 1)),
+        }
+        logits: Vector = self._session.run(None, inputs)[0]
+        return logits
 
 
-def _gelu(x: Vector) -> Vector:
-    # NumPy has no erf. This polynomial, fitted to artanh(erf), is within 3e-5 of the exact GELU.
-    square = np.minimum(x * x, 36)
-    result: Vector = (
-        0.5 * x * (1 + np.tanh(x * (0.7975079 + square * (0.0370056 - square * 0.00035152))))
-    )
-    return result
+def same_odds(logits: Vector) -> float:
+    """The log odds of entailment, which the tuning makes mean "the same"; the mean over orders."""
+    return float((logits[:, 1] - np.logaddexp(logits[:, 0], logits[:, 2])).mean())
+
+
+def prepared(folder: Path, tuning: Mapping[str, Vector]) -> dict[str, np.ndarray]:
+    """The weights, under the names that the graph knows them by."""
+    file = _open(folder)
+
+    def dense(name: str, factor: float = 1) -> tuple[Vector, Vector]:
+        weight = file.get_tensor(f"{name}.weight")
+        if (up := tuning.get(f"{name}.weight.up")) is not None:
+            weight += up.astype(np.float32) @ tuning[f"{name}.weight.down"]
+        return weight * factor, file.get_tensor(f"{name}.bias") * factor
+
+    names = [n for n in set(file.keys()) if "LayerNorm" in n or not n.startswith("deberta")]
+    weights = {name: file.get_tensor(name) for name in names}
+    weights["pooler.dense.weight"] = dense("pooler.dense")[0]
+    weights["classifier.weight"] = dense("classifier")[0]
+    table = file.get_tensor("deberta.encoder.rel_embeddings.weight")
+    table = table[len(table) // 2 - MAX_OFFSET :][: 2 * MAX_OFFSET]
+    offsets = (table - table.mean(1, keepdims=True)) / np.sqrt(table.var(1, keepdims=True) + 1e-7)
+    offsets *= weights.pop("deberta.encoder.LayerNorm.weight")
+    offsets += weights.pop("deberta.encoder.LayerNorm.bias")
+    for layer in (f"deberta.encoder.layer.{n}" for n in range(LAYERS)):
+        attention = f"{layer}.attention.self"
+        query = dense(f"{attention}.query_proj", (3 * HEAD_SIZE) ** -0.5)
+        key, value = dense(f"{attention}.key_proj"), dense(f"{attention}.value_proj")
+        for part, (weight, bias) in {"query": query, "key": key}.items():
+            projected = weight @ offsets.T + bias[:, None]
+            weights[f"{attention}.{part}_offsets"] = projected.reshape(HEADS, HEAD_SIZE, -1)
+        weights |= _rounded(attention, *map(np.concatenate, zip(query, key, value, strict=True)))
+        for part in ("attention.output", "intermediate", "output"):
+            weights |= _rounded(f"{layer}.{part}.dense", *dense(f"{layer}.{part}.dense"))
+    return weights
+
+
+def _rounded(name: str, weight: Vector, bias: Vector) -> dict[str, np.ndarray]:
+    scale = abs(weight).max(1) / _LEVELS
+    levels = np.ascontiguousarray(np.round(weight.T / scale), np.int8)
+    return {f"{name}.bytes": levels, f"{name}.scale": scale, f"{name}.bias": bias}
+
+
+def _open(folder: Path) -> Any:
+    return safe_open(folder / "model.safetensors", "np")

@@ -1,81 +1,72 @@
 """Loads each default model once per process, or warns once that it cannot be had."""
 
+import os
 import threading
 import warnings
 from collections.abc import Callable
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
+from semcache_core.concurrency.forks import at_fork
 from semcache_core.concurrency.lanes import Lane
 from semcache_core.errors import SetupError
 from semcache_core.matching.embedders import Embedder
 from semcache_core.matching.verifiers import Verifier
+from semcache_core.models.agreement import Agreement
 from semcache_core.models.files import DEBERTA, MINILM
-
-if TYPE_CHECKING:
-    from semcache_core.models.agreement import Agreement
-    from semcache_core.models.sameness import Sameness
+from semcache_core.models.minilm import MiniLM
+from semcache_core.models.sameness import Sameness
 
 T = TypeVar("T")
 FAR = 0.45
-_loading = threading.Lock()
+_CORES = min(os.cpu_count() or 1, 4)  # each run of a model takes one
+_loading = threading.RLock()
+at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
 
 
 def default_embedder(folder: Path | None) -> Embedder | None:
     with _loading:
-        return _embedder(folder)
+        return _loaded(_embedder, folder, MINILM.repo)
 
 
 def default_verifier(folder: Path | None) -> Verifier | None:
     with _loading:
-        return _verifier(folder)
+        return _loaded(_verifier, folder, DEBERTA.repo) if default_embedder(folder) else None
 
 
-@cache
-def _embedder(folder: Path | None) -> Embedder | None:
-    def load() -> Embedder:
-        from semcache_core.models.minilm import MiniLM
-
-        model = MiniLM(MINILM.locate(folder))
-        embedder = Embedder(model, name=model.name)
-        embedder.far, embedder.lane = FAR, Lane("embedder", 1, local_model=True)
-        embedder("The first run is the slow one.")
-        return embedder
-
-    return _attempt(load, MINILM.repo)
-
-
-@cache
-def _sameness(folder: Path | None) -> "Sameness | None":
-    if (embedder := _embedder(folder)) is None:
-        return None
-    from semcache_core.models.sameness import Sameness
-
-    return _attempt(lambda: Sameness(DEBERTA.locate(folder), embedder), DEBERTA.repo)
-
-
-@cache
-def _verifier(folder: Path | None) -> Verifier | None:
-    if (model := _sameness(folder)) is None:
-        return None
-    # A retriever and then its model call ask about the same pair.
-    return Verifier(model.name, lru_cache(256)(model), Lane("verifier", 1, local_model=True))
-
-
-@cache
-def default_judge(folder: Path | None) -> "Agreement | None":
-    """Loaded at the first audit whose two answers are not identical."""
-    from semcache_core.models.agreement import Agreement
-
+def default_judge(folder: Path | None) -> Agreement | None:
+    """Loaded when two answers that are not identical are first compared."""
     with _loading:
-        embedder, sameness = _embedder(folder), _sameness(folder)
-    return Agreement(DEBERTA.locate(folder), sameness, embedder) if embedder and sameness else None
+        return _loaded(_judge, folder, DEBERTA.repo) if default_verifier(folder) else None
 
 
-def _attempt(load: Callable[[], T], name: str) -> T | None:
+def _embedder(folder: Path | None) -> Embedder:
+    model = MiniLM(MINILM.locate(folder))
+    embedder = Embedder(model, name=model.name)
+    embedder.far, embedder.lane = FAR, Lane("embedder", _CORES, local_model=True)
+    embedder("The first run is the slow one.")
+    return embedder
+
+
+def _verifier(folder: Path | None) -> Verifier:
+    embedder = default_embedder(folder)
+    assert embedder
+    model = Sameness(DEBERTA.locate(folder), embedder)
+    # A retriever and then its model call ask about the same pair.
+    return Verifier(model.name, lru_cache(4096)(model), Lane("verifier", _CORES, local_model=True))
+
+
+def _judge(folder: Path | None) -> Agreement:
+    embedder = default_embedder(folder)
+    assert embedder
+    return Agreement(DEBERTA.locate(folder), embedder)
+
+
+@cache
+def _loaded(load: Callable[[Path | None], T], folder: Path | None, name: str) -> T | None:
     try:
-        return load()
+        return load(folder)
     except SetupError:
         raise
     except Exception as error:

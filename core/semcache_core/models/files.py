@@ -1,12 +1,15 @@
 """Finds the default models' files, in a folder of the user's or on Hugging Face."""
 
+import hashlib
 import os
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from semcache_core.errors import SetupError
 
 FITTED = Path(__file__).parent / "weights"
+VERIFIER_TUNING, JUDGE_TUNING = FITTED / "verifier.safetensors", FITTED / "judge.safetensors"
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,12 @@ class ModelFiles:
 
         found = (try_to_load_from_cache(self.repo, n, revision=self.revision) for n in self.names)
         return all(isinstance(path, str) for path in found)
+
+
+@cache
+def fingerprint(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def named_folder(given: str | os.PathLike[str] | None = None) -> Path | None:

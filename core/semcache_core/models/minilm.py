@@ -1,12 +1,11 @@
 """all-MiniLM-L6-v2 on ONNX Runtime."""
 
-import hashlib
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 
-from semcache_core.models.tokens import load_tokenizer
+from semcache_core.models.files import fingerprint
+from semcache_core.models.runtime import load_session, load_tokenizer
 from semcache_core.vectors import Vector, unit
 
 _START, _END = 101, 102
@@ -16,11 +15,8 @@ _MAX_TOKENS = 254
 class MiniLM:
     def __init__(self, folder: Path) -> None:
         weights = folder / "onnx/model.onnx"
-        with weights.open("rb") as file:
-            self.name = f"all-MiniLM-L6-v2@{hashlib.file_digest(file, 'sha256').hexdigest()[:16]}"
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1  # a question is too short to gain from more
-        self._session = onnxruntime.InferenceSession(weights, options, ["CPUExecutionProvider"])
+        self.name = f"all-MiniLM-L6-v2@{fingerprint(weights)}"
+        self._session = load_session(weights)
         self._encode = load_tokenizer(folder / "tokenizer.json")
 
     def __call__(self, text: str) -> Vector:

@@ -54,7 +54,7 @@ def review(
 ) -> Review:
     """Go through up to `limit` matches, then as many near misses, adding to a file for `calibrate`.
 
-    A match that is labelled different is never served again.
+    A pair that is labelled different is never served, and each label teaches an error budget.
     """
     path = Path(labels)
     if path.suffix.lower() != ".jsonl":
@@ -80,8 +80,7 @@ def review(
         with path.open("a", encoding="utf-8") as file:
             file.write(opening + json.dumps(label, ensure_ascii=False) + "\n")
         opening = ""
-        if (sample.kind, choice) == ("match", "different"):
-            cache.block(sample.match)
+        cache.rule_on(sample.match, sample.observation, same=choice == "same")
     totals = {kind: counts[kind, "same"] + counts[kind, "different"] for kind in kinds}
     return Review(
         str(path),

@@ -5,11 +5,11 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from semcache_core.digests import digest
+from semcache_core.digests import beside, digest
 from semcache_core.errors import Bypass, SetupError
 from semcache_core.policy.options import Intent
 from semcache_core.request import Request
-from semcache_core.scoping import LABEL, Names, checked, current_names, partitioning
+from semcache_core.scoping import LABEL, Names, checked, current_names, home
 
 _PUBLIC = "public:"
 # Parameters that say who asked, and those that change only how an answer travels.
@@ -48,8 +48,8 @@ def scope_digest(request: Request, names: Names, history: object) -> str:
     """All that changes the answer, apart from the question."""
     settings = {k: v for k, v in request.parameters.items() if k not in _NO_EFFECT}
     settings["extra_headers"] = lasting_headers(settings.get("extra_headers") or {})
-    return digest(
-        partitioning(names),
+    return beside(
+        home(names),
         request.endpoint,
         request.model,
         {k: v for k, v in settings.items() if v is not None},
@@ -71,23 +71,23 @@ class Space:
 
     @classmethod
     def private(cls, scope: str, intent: Intent | None) -> "Space":
-        return cls(digest("private", scope, intent.name if intent else None))
+        return cls(beside(scope, "private", intent.name if intent else None))
 
     @classmethod
     def published(cls, names: Names) -> "Space":
         return cls(digest("public", dict(names)), public=True)
 
     def verbatim_key(self, question: str) -> str:
-        return digest(self.id, "verbatim", question)
+        return beside(self.id, "verbatim", question)
 
     def canonical_key(self, form: str) -> str:
-        return digest(self.id, "canonical", form)
+        return beside(self.id, "canonical", form)
 
     def wording_key(self, form: str, matcher: str) -> str:
-        return digest(self.id, "wording", form, matcher)
+        return beside(self.id, "wording", form, matcher)
 
-    def partition(self, embedder: str, dimensions: int) -> str:
-        return digest(self.id, embedder, dimensions)
+    def partition(self, embedder: str, size: int) -> str:
+        return beside(self.id, embedder, size)
 
 
 def public_flag(names: Names) -> str:

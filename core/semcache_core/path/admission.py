@@ -3,18 +3,24 @@
 import time
 from dataclasses import dataclass, field
 
-from semcache_core.concurrency.lanes import Budget, inside_cache
+from semcache_core.concurrency.budget import Budget
+from semcache_core.concurrency.lanes import inside_cache
 from semcache_core.concurrency.steps import Steps
+from semcache_core.digests import beside
 from semcache_core.errors import Bypass
-from semcache_core.freshness import Versions
+from semcache_core.freshness import Versions, tags
+from semcache_core.learning.evidence import Evidence
+from semcache_core.learning.learner import Lesson
 from semcache_core.matching.setup import Matchers
+from semcache_core.models.files import JUDGE_TUNING, fingerprint
 from semcache_core.options import Options
 from semcache_core.path.address import Space, request_names, scope_digest
 from semcache_core.path.audits import arm_of
 from semcache_core.path.turn import Turn
+from semcache_core.policy.limits import check_size
 from semcache_core.policy.screen import Screen
 from semcache_core.request import Request
-from semcache_core.scoping import partitioning, scope_may_be_lost
+from semcache_core.scoping import home, partitioning, scope_may_be_lost
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,7 @@ class Admission:
         # Only a framework, which names the endpoint, runs a call later than it was written.
         if request.endpoint and not partitioning(names) and scope_may_be_lost(self.made):
             raise Bypass("the call has no scope, and may be a stream read after its scope() ended")
+        check_size(request, names, sources)
         budget = Budget(self.options.timeout)
         ruling = yield from self.screen.rule(request, names, budget)
         # A function that we cannot see into may read more than the question.
@@ -46,3 +53,21 @@ class Admission:
         if history and ruling.self_contained and self.options.policy.share_across_conversations:
             turn.outside_conversation = Space.private(scope_digest(request, names, []), intent)
         return turn
+
+    def lesson_for(self, turn: Turn) -> Lesson | None:
+        """Under an error budget. Each scope's names, intent and set of models learns apart."""
+        error_budget = (turn.intent and turn.intent.error_budget) or self.options.error_budget
+        if not (error_budget and turn.intent and turn.matcher):
+            return None
+        model, tenant = turn.request.model, turn.names.get("tenant")
+        models = turn.matcher.name, fingerprint(JUDGE_TUNING), model
+        blank = Evidence(
+            tenant=None if tenant is None else str(tenant),
+            intent=turn.intent.name,
+            model=model,
+            tags=tags({**partitioning(turn.names), "intent": turn.intent.name}),
+            budget=error_budget,
+        )
+        return Lesson(
+            beside(home(turn.names), "rule", turn.intent.name, models), blank, turn.trimmed
+        )

@@ -2,12 +2,11 @@
 
 import asyncio
 import contextvars
-import itertools
-import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from functools import partial
 
+from semcache_core.concurrency.forks import ForkSafe
 from semcache_core.concurrency.lanes import Lane, enter_cache
 from semcache_core.concurrency.steps import Steps, arun, current_task, run
 from semcache_core.digests import digest
@@ -19,9 +18,9 @@ from semcache_core.path.entries import block_record
 from semcache_core.path.turn import Lookup, Turn
 from semcache_core.policy.gate import spoken
 from semcache_core.request import Reply
-from semcache_core.results import ArmName, Result
+from semcache_core.results import ArmName, Result, Verdict
 from semcache_core.scoping import person
-from semcache_core.stores.contract import Store
+from semcache_core.stores.contract import Store, Write
 
 _MOST_WAITING = 256  # past this, a check is counted as skipped
 _PATIENCE_SECONDS = 30
@@ -36,11 +35,14 @@ def arm_of(names: Mapping[str, object], options: Options) -> ArmName | None:
     return "cached" if place < options.serve_percent else "control"
 
 
-class Audits:
+class Audits(ForkSafe):
     def __init__(self, store: Store, judge: Judge, recorder: Recorder, options: Options) -> None:
         self._store, self._judge, self._recorder, self._options = store, judge, recorder, options
         self._asking, self._judging = Lane("audited model", 8), Lane("judge", 1)
-        self._semantic_hits = itertools.count(1)
+        self._owed = 0.0  # audits
+        super().__init__()
+
+    def _reset(self) -> None:
         self._futures: set[Future[None]] = set()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -48,15 +50,22 @@ class Audits:
         """The hit or, where a fresh answer must be served for comparison, a miss."""
         if turn.arm == "control":
             reason = "shadow mode: this would have been a hit"
-        elif not (calls_model and hit.outcome == "semantic" and self._due()):
+        elif not (calls_model and hit.outcome == "semantic" and self._due(turn)):
             return hit
-        elif in_background:
+        elif in_background and not turn.lesson:  # a learner wants the fresh answer stored too
             turn.audited = True
             return hit
         else:
             reason = "an audit: this hit was let through, to be checked"
         turn.withheld = hit
-        return Result("miss", reason, distance=hit.distance, intent=hit.intent)
+        return Result(
+            "miss",
+            reason,
+            distance=hit.distance,
+            intent=hit.intent,
+            arm=hit.arm,
+            estimate=hit.estimate,
+        )
 
     def start(self, lookup: Lookup, fresh: Steps[Reply]) -> Steps[None]:
         """Ask the model in the background, in the caller's context and on its event loop."""
@@ -80,12 +89,12 @@ class Audits:
         else:
             self._track(self._asking.submit(partial(contextvars.copy_context().run, run, steps())))
 
-    def compare(self, lookup: Lookup, reply: Reply) -> None:
+    def compare(
+        self, lookup: Lookup, reply: Reply, then: Callable[[Verdict], None] = lambda verdict: None
+    ) -> None:
         if not self._overloaded(lookup):
-            whole = reply.finish == "complete"
-            self._track(
-                self._judging.submit(partial(self._settle, lookup, spoken(reply) if whole else ""))
-            )
+            fresh = spoken(reply)
+            self._track(self._judging.submit(lambda: then(self._settle(lookup, fresh))))
 
     def wait(self) -> None:
         for _ in ("asking", "judging"):
@@ -96,7 +105,7 @@ class Audits:
         if tasks := [task for task in self._tasks.copy() if task.get_loop() is loop]:
             await asyncio.wait(tasks, timeout=_PATIENCE_SECONDS)
 
-    def _settle(self, lookup: Lookup, fresh: str) -> None:
+    def _settle(self, lookup: Lookup, fresh: str) -> Verdict:
         turn = lookup.turn
         assert turn and turn.served
         hit = turn.withheld or lookup.result
@@ -108,16 +117,19 @@ class Audits:
         self._recorder.audited(lookup, verdict, exact=hit.outcome == "exact")
         if verdict == "wrong" and hit.outcome == "semantic" and hit.match:
             block = block_record(hit.match, self._options.clock())
-            self._store.write(block, self._store.read([]).ticket)
             found = sample_record(
                 turn, turn.served, "found wrong", hit.distance or 0, "an audit disagreed"
             )
-            self._store.write(found, turn.ticket or "")
+            self._store.write([Write(block), *[Write(found, turn.ticket)] * bool(turn.ticket)])
+        return verdict
 
-    def _due(self) -> bool:
+    def _due(self, turn: Turn) -> bool:
         """Evenly spaced, so at 2% the fiftieth, and never a demonstration's first."""
-        count, share = next(self._semantic_hits), self._options.audit_rate
-        return math.floor(count * share + 1e-9) > math.floor((count - 1) * share + 1e-9)
+        share = self._options.audit_rate
+        self._owed += max(share, turn.lesson.audit_rate) if share and turn.lesson else share
+        due = self._owed > 1 - 1e-9
+        self._owed -= due
+        return due
 
     def _overloaded(self, lookup: Lookup) -> bool:
         if full := len(self._futures) + len(self._tasks) >= _MOST_WAITING:

@@ -1,5 +1,7 @@
 """What is kept in a store. A change here needs a new store format."""
 
+from typing import TypeVar
+
 from pydantic import BaseModel, JsonValue
 
 from semcache_core.freshness import tags
@@ -7,6 +9,7 @@ from semcache_core.request import Usage
 from semcache_core.scoping import Value
 from semcache_core.stores.contract import Record
 
+M = TypeVar("M", bound=BaseModel)
 _YEAR = 365 * 86400
 
 
@@ -16,7 +19,7 @@ class Entry(BaseModel, frozen=True):
     space: str  # the digest of scope and intent, checked again on every read
     question: str
     answer: JsonValue
-    text: str  # the start of the answer, as a person would read it
+    spoken: str | None  # the start of the answer as a person would read it, unless it is just that
     names: dict[str, Value | list[Value]]
     model: str | None
     intent: str | None
@@ -28,6 +31,10 @@ class Entry(BaseModel, frozen=True):
     generation_seconds: float
     created_at: float
     expires_at: float
+
+    @property
+    def text(self) -> str:
+        return str(self.answer) if self.spoken is None else self.spoken
 
     def tags(self) -> frozenset[str]:
         own = {"entry_id": self.id, "intent": self.intent, "topic": self.topic}
@@ -46,3 +53,11 @@ class Wording(BaseModel, frozen=True):
 def block_record(match: str, now: float) -> Record:
     """Says that two questions differ. It holds no text, and outlives their entries."""
     return Record(match, "note", b"wrong", frozenset(), now + _YEAR)
+
+
+def parsed(kind: type[M], body: bytes | None) -> M | None:
+    """None for a record that is absent or corrupt."""
+    try:
+        return None if body is None else kind.model_validate_json(body)
+    except ValueError:
+        return None

@@ -3,23 +3,22 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from semcache_core.concurrency.lanes import Budget, Lane
+from semcache_core.concurrency.budget import Budget
 from semcache_core.concurrency.steps import Steps
-from semcache_core.digests import digest
+from semcache_core.digests import beside
 from semcache_core.freshness import tags
 from semcache_core.options import Options
 from semcache_core.path.turn import Turn
-from semcache_core.scoping import current_names, partitioning
-from semcache_core.stores.contract import Record, Store
+from semcache_core.scoping import current_names, home
+from semcache_core.stores.access import Access
+from semcache_core.stores.contract import Record, Write
 
 
 @dataclass(frozen=True)
 class Notes:
-    store: Store
-    lane: Lane
+    access: Access
     options: Options
 
     def keep(self, id_: str, data: Any, turn: Turn) -> Steps[None]:
@@ -30,16 +29,14 @@ class Notes:
         record = Record(
             _key(id_, turn.names), "note", json.dumps(data).encode(), labels, expires_at
         )
-        write = partial(self.store.write, record, turn.ticket)
-        yield from Budget(self.options.timeout).spend(self.lane, write)
+        # Waited for: the request that refers to it may reach another process at once.
+        yield from self.access.write(Write(record, turn.ticket), Budget(self.options.timeout))
 
     def recall(self, id_: str) -> Steps[Any]:
         key = _key(id_, current_names())
-        snapshot = yield from Budget(self.options.timeout).spend(
-            self.lane, partial(self.store.read, [key])
-        )
+        snapshot = yield from self.access.read([key], Budget(self.options.timeout))
         return json.loads(snapshot.bodies.get(key, "null"))
 
 
 def _key(id_: str, names: Mapping[str, Any]) -> str:
-    return digest("note", id_, partitioning(names))
+    return beside(home(names), "note", id_)

@@ -2,7 +2,7 @@
 
 import logging
 
-from semcache_core.concurrency.lanes import Budget
+from semcache_core.concurrency.budget import Budget
 from semcache_core.concurrency.steps import Steps
 from semcache_core.errors import Bypass, SetupError
 from semcache_core.freshness import Sources, current_sources
@@ -58,7 +58,7 @@ def publish(
     yield from writer.prepare(turn)
     store.set_flags(add=[public_flag(names)])
     try:
-        entry = yield from writer.write(turn, Reply(answer), ttl=ttl, seconds=0, budget=budget)
+        entry = yield from writer.write(turn, Reply(answer), ttl=ttl, seconds=None, budget=budget)
     except Bypass as refusal:
         raise SetupError(f"Not published: {refusal}.") from None
     return entry.id

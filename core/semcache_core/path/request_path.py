@@ -3,18 +3,19 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeVar
 
 from semcache_core import freshness
 from semcache_core.adapting.finishing import Finishes
+from semcache_core.concurrency.budget import Budget
+from semcache_core.concurrency.claims import Claims
 from semcache_core.concurrency.closures import frozen
-from semcache_core.concurrency.flights import Flights
-from semcache_core.concurrency.lanes import Budget, Fault, Lane
+from semcache_core.concurrency.flights import Flights, Lease
 from semcache_core.concurrency.steps import Steps, call
-from semcache_core.errors import Bypass
+from semcache_core.errors import Bypass, Fault
 from semcache_core.freshness import Sources, Versions
 from semcache_core.hints import with_hints
+from semcache_core.learning.learner import Learner
 from semcache_core.measurement.judges import Judge
 from semcache_core.measurement.recorder import Recorder
 from semcache_core.measurement.tally import Tally
@@ -24,10 +25,13 @@ from semcache_core.path.notes import Notes
 from semcache_core.path.reader import Reader
 from semcache_core.path.tickets import Tickets
 from semcache_core.path.turn import Lookup, Turn
+from semcache_core.path.view import View
 from semcache_core.path.writer import Writer
+from semcache_core.policy.gate import spoken
 from semcache_core.request import Reply, Request, Usage
-from semcache_core.results import Result
+from semcache_core.results import Result, Verdict
 from semcache_core.scoping import current_names
+from semcache_core.stores.access import Access
 from semcache_core.stores.contract import Kind, Store
 
 T = TypeVar("T")
@@ -36,16 +40,18 @@ Restore = Callable[[Any], Any]
 
 class RequestPath:
     def __init__(self, store: Store, admission: Admission, tally: Tally, judge: Judge) -> None:
-        self._store, self._admission = store, admission
+        self._admission, self._judge = admission, judge
         self._options = options = admission.options
-        self._lane = Lane("store", store.concurrency)
+        self._access = Access(store)
         self._flights = Flights(options.flight_timeout)
+        self._claims = Claims(store, options.timeout) if store.shared else None
         self._tickets = Tickets()
-        self.writer = Writer(store, self._lane, options.policy, options.ttl, options.clock)
-        self.notes = Notes(store, self._lane, options)
-        self.finishes = Finishes()
         self.recorder = Recorder(tally, options)
+        self.writer = Writer(self._access, options, self.recorder.not_stored)
+        self.notes = Notes(self._access, options)
+        self.finishes = Finishes()
         self.audits = Audits(store, judge, self.recorder, options)
+        self.learner = Learner(store, options)
 
     def get_or_call(
         self, question: str | Request, ask: Callable[[], Any], sources: Sources, ttl: float | None
@@ -90,12 +96,12 @@ class RequestPath:
     ) -> Steps[Result]:
         result = replace(lookup.result, answer=reply.answer)
         try:
-            if lookup.turn and lookup.turn.withheld:
-                self.audits.compare(lookup, reply)
-            elif lookup.turn and result.outcome == "miss":
-                lookup.turn.sources = {**lookup.turn.sources, **(sources or {})}
-                seconds = time.monotonic() - lookup.ended
-                result = yield from self._write(lookup.turn, reply, result, ttl, seconds)
+            if (turn := lookup.turn) and result.outcome == "miss":
+                if turn.stores_answer:
+                    turn.sources = {**turn.sources, **(sources or {})}
+                    seconds = time.monotonic() - lookup.ended
+                    result = yield from self._write(turn, reply, result, ttl, seconds)
+                self._learn_from(lookup, reply)
         finally:
             self._close(lookup, result, reply.usage)
         return result
@@ -129,14 +135,18 @@ class RequestPath:
             return replace(result, answer=reply.answer, not_stored_because=result.reason)
         earlier = self._tickets.restore(turn)
         result = Result("miss", turn.reusable_because, reply.answer, intent=turn.intent_name)
-        if earlier and earlier.turn and earlier.turn.withheld:
-            self.audits.compare(earlier, reply)
+        if earlier and earlier.turn and not earlier.turn.stores_answer:
+            self._learn_from(earlier, reply)
             return replace(result, not_stored_because=earlier.result.reason)
+        looked_up = earlier.turn if earlier else None
+        turn.lesson = looked_up.lesson if looked_up else self._admission.lesson_for(turn)
         try:
             yield from self.writer.prepare(turn)
         except Fault as fault:  # with a ticket but no vector, exact hits are still possible
             result = replace(result, reason=self._turned_away(fault).reason)
-        return (yield from self._write(turn, reply, result, ttl, 0.0))
+        result = yield from self._write(turn, reply, result, ttl, None)
+        self._learn_from(earlier or Lookup(request, turn.names, result, turn, 0), reply)
+        return result
 
     def explain(self, question: str | Request, sources: Sources) -> Steps[Result]:
         return (yield from self._look_up(question, sources, remember=False)).result
@@ -153,8 +163,13 @@ class RequestPath:
 
     def forget(self, entry_id: str) -> Steps[None]:
         """Remove an answer that proved unusable, without raising or waiting long."""
-        remove = partial(self._store.remove, freshness.tags({"entry_id": entry_id}))
-        yield from self.failing_open(Budget(self._options.timeout).spend(self._lane, remove))
+        tags = freshness.tags({"entry_id": entry_id})
+        yield from self.failing_open(self._access.remove(tags, Budget(self._options.timeout)))
+
+    def flush(self) -> None:
+        self._access.queue.flush()
+        self.audits.wait()
+        self.learner.flush()
 
     def failing_open(self, steps: Steps[T]) -> Steps[T | None]:
         """Keep a fault from reaching the application."""
@@ -181,13 +196,19 @@ class RequestPath:
                 request, versions, sees_all=isinstance(question, Request)
             )
             turn.kind, turn.restore = kind, restore or turn.restore
-            reader = Reader(turn, self._store, self._lane, self._options.clock)
+            turn.lesson = self._admission.lesson_for(turn) if kind == "entry" else None
+            reader = Reader(View(turn, self._access, self._options.clock))
+            lead = lead and turn.arm != "control"
             result = yield from reader.exact()
-            if result.outcome == "miss" and lead and turn.arm != "control":
+            if result.outcome == "miss" and lead:
                 turn.lease = yield from self._flights.join(turn.key)
-                result = yield from reader.exact()  # an identical request may just have ended
+                result = result if turn.lease else (yield from reader.exact())
             if result.outcome == "miss":
                 result = yield from reader.semantic(remember=remember)
+            if result.outcome == "miss" and turn.lease:
+                yield from self._claim(turn, turn.lease)
+                again = yield from reader.exact()  # an identical request may just have ended
+                result = result if again.outcome == "miss" else again
             if result.hit and remember:
                 yield from self.writer.adopt_sources(turn)
         except Exception as error:
@@ -196,8 +217,34 @@ class RequestPath:
             self._release(turn)
             raise
         names = turn.names if turn else {**request.names, **current_names()}
-        arm = arm_of(names, self._options)
-        return Lookup(request, names, replace(result, arm=arm), turn, time.monotonic() - started)
+        if arm := arm_of(names, self._options):
+            result = replace(result, arm=arm)
+        if turn and turn.estimate:
+            result = replace(result, estimate=turn.estimate, observation=turn.observation)
+        return Lookup(request, names, result, turn, time.monotonic() - started)
+
+    def _claim(self, turn: Turn, lease: Lease) -> Steps[None]:
+        if self._claims:
+            turn.unclaim = yield from self._claims.join(
+                turn.key, lease.ends, turn.budget, may_wait=self._flights.is_only(lease)
+            )
+
+    def _learn_from(self, lookup: Lookup, reply: Reply) -> None:
+        """Compare a fresh answer with the match that was withheld, or that was refused."""
+        assert lookup.turn
+        lesson = lookup.turn.lesson
+
+        def teach(verdict: Verdict = "cannot_tell") -> None:
+            if lesson:
+                lesson.fresh = spoken(reply)
+                if not self._judge.is_default:
+                    lesson.wrong = {"right": False, "wrong": True}.get(verdict)
+                self.learner.take(lesson)
+
+        if lookup.turn.withheld:
+            self.audits.compare(lookup, reply, teach)
+        else:
+            teach()
 
     def _tried(
         self, lookup: Lookup, *, calls_model: bool = False, in_background: bool = False
@@ -208,10 +255,10 @@ class RequestPath:
         result = self.audits.decide(
             lookup.turn, lookup.result, calls_model=calls_model, in_background=in_background
         )
-        return replace(lookup, result=replace(result, arm=lookup.result.arm))
+        return lookup if result is lookup.result else replace(lookup, result=result)
 
     def _write(
-        self, turn: Turn, reply: Reply, result: Result, ttl: float | None, seconds: float
+        self, turn: Turn, reply: Reply, result: Result, ttl: float | None, seconds: float | None
     ) -> Steps[Result]:
         budget = Budget(self._options.timeout)
         try:
@@ -235,11 +282,18 @@ class RequestPath:
         self._release(lookup.turn)
         if turn := lookup.turn:
             freshness.report(turn.served.sources if turn.served else turn.sources)
+            if result.hit and turn.lesson:
+                self.learner.take(turn.lesson)
         self.recorder.record(lookup, result, spent)
 
     def _release(self, turn: Turn | None) -> None:
         if turn and turn.lease:
             self._flights.release(turn.lease)
+        if turn and (unclaim := turn.unclaim):
+            if turn.written:  # other processes read only what has landed
+                turn.written.add_done_callback(lambda _: unclaim())
+            else:
+                unclaim()
 
 
 def _unpack(question: str | Request, sources: Sources) -> tuple[Request, Versions]:

@@ -3,6 +3,7 @@
 from semcache_core.scoping import checked
 
 OFF = "off:"
+DISABLED = "the cache is disabled"
 
 
 def off_flag(intent: str | None) -> str:
@@ -11,4 +12,4 @@ def off_flag(intent: str | None) -> str:
 
 def off_flags(intent: str | None) -> set[str]:
     """Any of these stops a request of this intent."""
-    return {off_flag(None), off_flag(intent)}
+    return {OFF, f"{OFF}{intent or ''}"}

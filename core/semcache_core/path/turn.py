@@ -2,23 +2,25 @@
 
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from semcache_core.concurrency.budget import Budget
 from semcache_core.concurrency.flights import Lease
-from semcache_core.concurrency.lanes import Budget
-from semcache_core.digests import digest
+from semcache_core.digests import beside
 from semcache_core.freshness import Versions
+from semcache_core.learning.learner import Lesson
 from semcache_core.matching.matcher import Matcher
-from semcache_core.matching.wording import canonical
+from semcache_core.matching.wording import canonical, trim
 from semcache_core.path.address import Space
 from semcache_core.path.entries import Entry
 from semcache_core.policy.calls import wants_structure
 from semcache_core.policy.options import Intent
 from semcache_core.request import Request
-from semcache_core.results import AlertKind, ArmName, Result
-from semcache_core.scoping import Names, partitioning
+from semcache_core.results import AlertKind, ArmName, Estimate, Result
+from semcache_core.scoping import Names, home
 from semcache_core.stores.contract import Kind
 from semcache_core.vectors import Vector
 
@@ -44,6 +46,10 @@ class Turn:
     ticket: str | None = None  # from before the answer was made; without one, nothing is stored
     vector: Vector | None = None
     lease: Lease | None = None
+    unclaim: Callable[[], None] | None = None  # releases other processes
+    written: Future[bool] | None = None
+    lesson: Lesson | None = None  # under an error budget
+    estimate: Estimate | None = None
     served: Entry | None = None
     arm: ArmName | None = None
     withheld: Result | None = None  # a hit that is held back, to compare with a fresh answer
@@ -52,7 +58,7 @@ class Turn:
 
     def match_with(self, stored: str) -> str:
         """Names a pair of questions for these callers, whatever the model or the documents."""
-        return digest("match", partitioning(self.names), sorted([self.form, canonical(stored)]))
+        return beside(home(self.names), "match", sorted([self.form, canonical(stored)]))
 
     @property
     def intent_name(self) -> str | None:
@@ -62,6 +68,20 @@ class Turn:
     def reads_public(self) -> bool:
         general = self.intent is not None and not self.intent.requires_user and self.kind == "entry"
         return general and not (self.request.history or wants_structure(self.request))
+
+    @property
+    def stores_answer(self) -> bool:
+        """The answer to a withheld hit is only compared, unless a learner can use it."""
+        return not self.withheld or (self.lesson is not None and self.arm != "control")
+
+    @property
+    def trimmed(self) -> str:
+        return trim(self.request.question)
+
+    @property
+    def observation(self) -> str | None:
+        """What the learner needs, should a person rule on this match."""
+        return self.lesson.seen.model_dump_json() if self.lesson and self.lesson.seen else None
 
     @cached_property
     def form(self) -> str:
@@ -77,7 +97,10 @@ class Turn:
 
     @cached_property
     def wording_key(self) -> str | None:
-        return self.space.wording_key(self.form, self.matcher.name) if self.matcher else None
+        """None under an error budget, where a match is weighed afresh each time."""
+        if not self.matcher or self.lesson:
+            return None
+        return self.space.wording_key(self.form, self.matcher.name)
 
 
 @dataclass(frozen=True)

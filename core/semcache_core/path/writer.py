@@ -1,65 +1,90 @@
 """Turns an answer into a record and writes it."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from uuid import uuid4
 
-from semcache_core.concurrency.lanes import Budget, Fault, Lane
+from semcache_core.concurrency.budget import Budget
 from semcache_core.concurrency.steps import Steps
-from semcache_core.errors import Bypass
+from semcache_core.errors import Bypass, Fault
 from semcache_core.matching.wording import trim
 from semcache_core.measurement import tokens
+from semcache_core.options import Options
 from semcache_core.path.entries import Entry
 from semcache_core.path.switch import off_flags
 from semcache_core.path.turn import Turn
 from semcache_core.policy import gate
-from semcache_core.policy.options import Policy
-from semcache_core.request import Reply
-from semcache_core.stores.contract import Record, Store
+from semcache_core.policy.limits import MAX_SOURCES, scanned
+from semcache_core.request import Reply, strings_in
+from semcache_core.stores.access import Access
+from semcache_core.stores.contract import Record, Write
 from semcache_core.vectors import Vector
 
-_MOST_SOURCES = 1000
+_OVERTAKEN = "the cache is disabled, or was invalidated while the answer was made"
 
 
 class Writer:
-    def __init__(
-        self, store: Store, lane: Lane, policy: Policy, ttl: float, clock: Callable[[], float]
-    ) -> None:
-        self._store = store
-        self._lane = lane
-        self._policy = policy
-        self._ttl = ttl
-        self._clock = clock
+    def __init__(self, access: Access, options: Options, on_loss: Callable[[str], None]) -> None:
+        self._access, self._options, self._on_loss = access, options, on_loss
 
     def prepare(self, turn: Turn) -> Steps[None]:
         """Get what a lookup would have left behind, for an answer that comes without one."""
         if turn.ticket is None:
-            snapshot = yield from turn.budget.spend(self._lane, partial(self._store.read, []))
-            turn.ticket = snapshot.ticket
+            turn.ticket = (yield from self._access.read([turn.key], turn.budget)).ticket
         if turn.matcher:
-            turn.vector = yield from turn.matcher.embedder.embed(
-                trim(turn.request.question), turn.budget
-            )
+            turn.vector = yield from turn.matcher.embedder.embed(turn.trimmed, turn.budget)
 
     def write(
-        self, turn: Turn, reply: Reply, *, ttl: float | None, seconds: float, budget: Budget
+        self, turn: Turn, reply: Reply, *, ttl: float | None, seconds: float | None, budget: Budget
     ) -> Steps[Entry]:
-        question = turn.request.question
+        """`seconds` is the model's time for a caller who waits. Their write is only queued."""
         if turn.ticket is None:
             raise Bypass("the store was not available")
-        if turn.kind == "entry" and (reason := gate.objection(question, reply, self._policy)):
+        texts = [*strings_in(reply.answer), *turn.request.texts()]
+        compose = partial(self._composed, turn, reply, ttl, seconds or 0.0)
+        entry, write = yield from scanned(texts, compose, budget)
+        if seconds is None:
+            yield from self._put(write, budget)
+        else:
+            turn.written = self._access.queue.put(write)
+            turn.written.add_done_callback(self._report_loss)
+        if turn.lesson:
+            turn.lesson.stored = write
+        return entry
+
+    def adopt_sources(self, turn: Turn) -> Steps[None]:
+        """Make a served entry depend on its new caller's sources too, so they can invalidate it."""
+        entry = turn.served
+        if not entry or turn.sources.keys() <= entry.sources.keys() or entry.space != turn.space.id:
+            return
+        if len(sources := {**turn.sources, **entry.sources}) > MAX_SOURCES:
+            raise Fault("the stored answer has too many sources")
+        vector = None
+        if turn.matcher and entry.by_meaning:
+            vector = yield from turn.matcher.embedder.embed(trim(entry.question), turn.budget)
+        adopted = entry.model_copy(update={"sources": sources})
+        yield from self._put(_as_write(turn, adopted, vector), turn.budget)
+
+    def _composed(
+        self, turn: Turn, reply: Reply, ttl: float | None, seconds: float
+    ) -> tuple[Entry, Write]:
+        question, policy = turn.request.question, self._options.policy
+        if turn.kind == "entry" and (reason := gate.objection(question, reply, policy)):
             raise Bypass(reason)
+        if len(turn.sources) > MAX_SOURCES:
+            raise Bypass(f"the answer has over {MAX_SOURCES:,} sources")
         own = turn.kind == "entry" and not turn.space.public
         verbatim = own and gate.fits_only_its_wording(question, reply)
-        now = self._clock()
+        now, usual = self._options.clock(), (turn.intent and turn.intent.ttl) or self._options.ttl
         entry = Entry(
             id=uuid4().hex,
             key=turn.verbatim_key if verbatim else turn.key,
             space=turn.space.id,
             question=question,
             answer=reply.answer,
-            text=gate.spoken(reply),
+            spoken=None if (text := gate.spoken(reply)) == reply.answer else text,
             names=dict(turn.names),
             model=turn.request.model,
             intent=turn.intent_name,
@@ -70,37 +95,25 @@ class Writer:
             usage=reply.usage or tokens.count(turn.request, gate.readable(reply)),
             generation_seconds=seconds,
             created_at=now,
-            expires_at=now + (ttl or self._lifetime(turn, reply)),
+            expires_at=now
+            + (ttl or (min(usual, policy.no_result_ttl) if reply.no_result else usual)),
         )
-        yield from self._put(turn, entry, turn.vector, budget)
-        return entry
+        return entry, _as_write(turn, entry, turn.vector)
 
-    def adopt_sources(self, turn: Turn) -> Steps[None]:
-        """Make a served entry depend on its new caller's sources too, so they can invalidate it."""
-        entry = turn.served
-        if not entry or turn.sources.keys() <= entry.sources.keys() or entry.space != turn.space.id:
-            return
-        if len(sources := {**turn.sources, **entry.sources}) > _MOST_SOURCES:
-            raise Fault("the stored answer has too many sources")
-        vector = None
-        if turn.matcher and entry.by_meaning:
-            vector = yield from turn.matcher.embedder.embed(trim(entry.question), turn.budget)
-        yield from self._put(
-            turn, entry.model_copy(update={"sources": sources}), vector, turn.budget
-        )
+    def _put(self, write: Write, budget: Budget) -> Steps[None]:
+        if not (yield from self._access.write(write, budget)):
+            raise Bypass(_OVERTAKEN)
 
-    def _put(self, turn: Turn, entry: Entry, vector: Vector | None, budget: Budget) -> Steps[None]:
-        body = entry.model_dump_json().encode()
-        record = Record(entry.key, turn.kind, body, entry.tags(), entry.expires_at)
-        if turn.matcher and vector is not None and entry.by_meaning:
-            partition = turn.space.partition(turn.matcher.embedder.name, len(vector))
-            record = replace(record, partition=partition, vector=vector)
-        # Publishing is the application's own act, so it works while the cache is disabled.
-        unless = () if turn.space.public else off_flags(turn.intent_name)
-        write = partial(self._store.write, record, turn.ticket or "", unless)
-        if not (yield from budget.spend(self._lane, write)):
-            raise Bypass("the cache is disabled, or was invalidated while the answer was made")
+    def _report_loss(self, taken: Future[bool]) -> None:
+        if taken.exception() or not taken.result():
+            self._on_loss(str(taken.exception() or _OVERTAKEN))
 
-    def _lifetime(self, turn: Turn, reply: Reply) -> float:
-        usual = (turn.intent and turn.intent.ttl) or self._ttl
-        return min(usual, self._policy.no_result_ttl) if reply.no_result else usual
+
+def _as_write(turn: Turn, entry: Entry, vector: Vector | None) -> Write:
+    body = entry.model_dump_json().encode()
+    record = Record(entry.key, turn.kind, body, entry.tags(), entry.expires_at)
+    if turn.matcher and vector is not None and entry.by_meaning:
+        partition = turn.space.partition(turn.matcher.embedder.name, len(vector))
+        record = replace(record, partition=partition, vector=vector)
+    # Publishing is the application's own act, so it works while the cache is disabled.
+    return Write(record, turn.ticket, () if turn.space.public else off_flags(turn.intent_name))

@@ -7,7 +7,6 @@ from semcache_core.policy.options import Policy
 from semcache_core.policy.sensitive import has_secret
 from semcache_core.request import Request, strings_in
 
-MAX_REQUEST_CHARACTERS = 4_000_000
 _SERVER_STATE = """conversation background previous_response_id use_previous_response_id
     track_previous_responses""".split()
 _SERVER_TOOLS = """web_search_options search_parameters mcp_servers data_sources
@@ -17,8 +16,6 @@ _SEARCHING_MODELS = ("-search", "deep-research", "sonar", ":online")
 
 def objection(request: Request, policy: Policy) -> str | None:
     texts = list(request.texts())
-    if sum(map(len, texts)) > MAX_REQUEST_CHARACTERS:
-        return f"the request is over {MAX_REQUEST_CHARACTERS:,} characters"
     if not any(text.strip() for text in texts):
         return "the request is empty"
     typed = [request.question, *strings_in([t for t in request.history if t.get("role") == "user"])]

@@ -4,11 +4,11 @@ import json
 import re
 from collections.abc import Sequence
 
+from semcache_core.policy.limits import MAX_ANSWER_CHARACTERS
 from semcache_core.policy.options import Policy
 from semcache_core.policy.sensitive import has_secret, repeats_personal_data
 from semcache_core.request import Reply, strings_in
 
-MAX_ANSWER_CHARACTERS = 2_000_000
 _SPOKEN_CHARACTERS = 4000
 _UNFINISHED = {
     "truncated": "the answer was truncated",
@@ -68,6 +68,8 @@ def _tools_called(reply: Reply) -> list[str]:
 
 def spoken(reply: Reply) -> str:
     """The start of what a person would read, for audits and for operators."""
+    if reply.finish != "complete":
+        return ""
     try:
         return "\n".join(readable(reply))[:_SPOKEN_CHARACTERS]
     except (TypeError, ValueError):

@@ -34,11 +34,18 @@ def _lifetime(value: float) -> float:
     return value
 
 
+def _error_budget(value: float) -> float:
+    if not 0 < value <= 0.25:
+        raise SetupError("give the share of hits that may be wrong, up to 0.25: 0.01 for 1 in 100")
+    return value
+
+
 Distance = Annotated[float, Field(strict=True), AfterValidator(_distance)]
 Near = Annotated[Distance, AfterValidator(_unverified)]
 Seconds = Annotated[float, Field(strict=True), AfterValidator(_lifetime)]
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Confidence = Annotated[float, Field(ge=0.5, le=1, strict=True)]
+ErrorBudget = Annotated[float, Field(strict=True), AfterValidator(_error_budget)]
 STRICT = ConfigDict(extra="forbid")
 
 DEFAULT_INTENT = "informational"
@@ -62,6 +69,7 @@ class Intent:
     ttl: Seconds | None = None
     topic: Text | None = None
     requires_user: bool = False
+    error_budget: ErrorBudget | None = None
 
     def __post_init__(self) -> None:
         if self.built_in and self.name != DEFAULT_INTENT:

@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
-from semcache_core.concurrency.lanes import Budget, Lane
+from semcache_core.concurrency.budget import Budget
 from semcache_core.concurrency.steps import Steps
 from semcache_core.matching.embedders import Embedder
 from semcache_core.matching.wording import canonical, trim
 from semcache_core.policy import calls, classifier, shapes
+from semcache_core.policy.limits import scanned
 from semcache_core.policy.options import DEFAULT_INTENT, Intent, Policy
 from semcache_core.request import Request
 from semcache_core.scoping import Names
@@ -17,8 +18,6 @@ from semcache_core.vectors import Vector, distance
 MAX_QUESTION_CHARACTERS = 500
 # Probabilities, chosen from the cross-validation that training/fit_policy.py prints.
 DOUBT, LIKELY, SURE = 0.1, 0.5, 0.85
-_SCANNED_INLINE = 20_000  # characters; more would hold up an event loop
-_SCANNER = Lane("scan for secrets", 4, local_model=True)
 NOT_ENGLISH = "the question is not in English"
 UNSAFE = {
     "personal": "the answer may be personal",
@@ -58,8 +57,7 @@ class Screen:
 
     def rule(self, request: Request, names: Names, budget: Budget) -> Steps[Ruling]:
         check = partial(calls.objection, request, self._policy)
-        large = sum(map(len, request.texts())) > _SCANNED_INLINE
-        if reason := (yield from budget.spend(_SCANNER, check)) if large else check():
+        if reason := (yield from scanned(request.texts(), check, budget)):
             return Ruling("never", reason)
         if request.continuation and any(
             turn.get("role") == "tool" for turn in request.history[-1:]

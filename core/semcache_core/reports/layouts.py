@@ -160,6 +160,7 @@ def _stats(stats: Stats) -> Report:
         [
             Section(rows=rows),
             sections.counted("Alerts", stats.alerts),
+            sections.learning(stats.learning),
             _arms(stats),
             sections.savings(result.costs, result.payoff, stats.false_hit_rate),
             Section("Saved", head=("tier", "tokens", "cost", "counted by"), rows=saved),

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
+from semcache_core.learning.progress import Progress
 from semcache_core.measurement.costs import ASSUMED, Costs, Payoff
 from semcache_core.measurement.rates import Rate, shown
 from semcache_core.measurement.stats import Figures
@@ -69,6 +70,34 @@ def savings(costs: Costs, payoff: Payoff, wrong: Rate | None, text: str = "") ->
         band=("95% interval", wrong.low, wrong.high) if wrong else None,
     )
     return Section("Does it pay?", text, rows=rows, plots=[plot])
+
+
+def learning(learners: Sequence[Progress]) -> Section:
+    rows = [
+        (
+            ", ".join(filter(None, [one.tenant, one.intent, one.model])),
+            f"{one.estimate.budget:.2%}",
+            str(one.estimate),
+            f"{one.estimate.labels:,}",
+            f"{one.curve[-1].served:.0%}" if one.curve else "-",
+            f"{one.changed_answers}, {one.generic_answers}",
+        )
+        for one in learners
+    ]
+    head = ("", "budget", "estimated error", "labels", "near matches served", "changed, generic")
+    plots = []
+    for one in [one for one in learners if one.curve][:1]:
+        served = [(float(step.labels), step.served) for step in one.curve]
+        errors = [(float(s.labels), s.error) for s in one.curve if s.error is not None]
+        budget = [(labels, one.estimate.budget) for labels, _ in served]
+        plots = [
+            Plot(title, "labels", "share", series, y_percent=True)
+            for title, series in {
+                "Learning curve (first row)": {"near matches served": served},
+                "Estimated error (first row)": {"wrong, per hit": errors, "budget": budget},
+            }.items()
+        ]
+    return Section("Error budget", head=head, rows=rows, plots=plots)
 
 
 def worst(evidence: Evidence) -> Section:

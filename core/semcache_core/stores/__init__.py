@@ -4,14 +4,21 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
 
 from semcache_core.errors import SetupError
 from semcache_core.stores.contract import Store
-from semcache_core.stores.embedded import EmbeddedStore
+from semcache_core.stores.embedded.store import EmbeddedStore
+
+if TYPE_CHECKING:
+    from redis import Redis, RedisCluster
+
+Location: TypeAlias = "str | os.PathLike[str] | Redis | RedisCluster | None"
+_REDIS = ("redis://", "rediss://", "redis+sentinel://", "unix://")
 
 
 def open_store(
-    location: str | os.PathLike[str] | None,
+    location: Location,
     *,
     namespace: str | None,
     max_entries: int | None,
@@ -20,11 +27,12 @@ def open_store(
 ) -> Store:
     if location is None:
         location = os.environ.get("SEMCACHE_URL") or ":memory:"
-    location = os.fspath(location)
-    if location.startswith(("redis://", "rediss://", "unix://")):
+    if isinstance(location, os.PathLike):
+        location = os.fspath(location)
+    if not isinstance(location, str) or location.startswith(_REDIS):
         if max_entries is not None:
             raise SetupError("max_entries bounds the embedded store. On Redis, set its maxmemory.")
-        from semcache_core.stores.redis import RedisStore  # importing RedisVL takes a second
+        from semcache_core.stores.redis.store import RedisStore  # RedisVL is slow to import
 
         return RedisStore(location, namespace or "semcache", clock, create=create)
     if "://" in location or re.fullmatch(r"[\w.-]+:\d+|\s*", location):

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from semcache_core.errors import SetupError
 from semcache_core.vectors import Vector
@@ -25,9 +25,17 @@ class Record:
     vector: Vector | None = None
 
 
+class Write(NamedTuple):
+    """It is refused if one of these flags is set, or a removal since the ticket matches it."""
+
+    record: Record
+    ticket: str | None = None
+    unless: Collection[str] = ()
+
+
 @dataclass(frozen=True)
 class Snapshot:
-    ticket: str  # stands for the latest removal
+    ticket: str  # stands for the latest removal, in the home of the first key read
     flags: frozenset[str]
     bodies: dict[str, bytes]
 
@@ -39,22 +47,30 @@ class Neighbour:
 
 
 class Store(Protocol):
-    """Keys, tags and partitions are hex digests. The core checks expiry again on what it reads."""
+    """Keys, tags and partitions are hex digests. The core checks expiry again on what it reads.
+
+    The first character of a key names its home, such as a shard. A record's partition and its
+    ticket are of the same home.
+    """
 
     concurrency: int
+    shared: bool  # whether other processes can reach it
 
     def read(self, keys: Sequence[str]) -> Snapshot: ...
 
     def nearest(self, partitions: Sequence[str], vector: Vector, count: int) -> list[Neighbour]:
         """The nearest records within the partitions, nearest first."""
 
-    def write(self, record: Record, ticket: str, unless: Collection[str] = ()) -> bool:
-        """Write atomically, unless such a flag is set or a removal since the ticket matches."""
+    def write(self, writes: Sequence[Write]) -> list[bool]:
+        """Check and write each record atomically, and say which were taken."""
 
     def remove(self, tags: Collection[str]) -> int:
         """Remove records that have all of the tags, and count the entries among them."""
 
     def set_flags(self, add: Collection[str] = (), drop: Collection[str] = ()) -> None: ...
+
+    def claim(self, key: str, holder: str, seconds: float) -> str:
+        """Hold the key for this long, unless another does. Returns who holds it. 0 releases."""
 
     def count(self) -> int:
         """The number of entries."""

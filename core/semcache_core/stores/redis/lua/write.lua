@@ -1,11 +1,10 @@
 -- KEYS: removals, flags, the record.
--- ARGV: ticket, forbidding flags as JSON, tags, milliseconds to live, then fields and values.
--- A removal is "ticket:tags", newest first.
+-- ARGV: ticket or '', forbidding flags as JSON, tags, milliseconds to live, then fields and values.
 for _, flag in ipairs(cjson.decode(ARGV[2])) do
   if redis.call('SISMEMBER', KEYS[2], flag) == 1 then return 0 end
 end
 
-local newer = redis.call('LPOS', KEYS[1], ARGV[1])
+local newer = ARGV[1] == '' and 0 or redis.call('LPOS', KEYS[1], ARGV[1])
 if not newer then return 0 end
 if newer > 0 then
   for _, removal in ipairs(redis.call('LRANGE', KEYS[1], 0, newer - 1)) do
@@ -17,6 +16,8 @@ if newer > 0 then
   end
 end
 
+-- A full server refuses only a script's first write, and never a deletion.
+redis.call('SET', KEYS[3], '')
 redis.call('DEL', KEYS[3])
 redis.call('HSET', KEYS[3], 'tags', ARGV[3], unpack(ARGV, 5))
 redis.call('PEXPIRE', KEYS[3], ARGV[4])

@@ -1,17 +1,20 @@
-"""The embedded store: SQLite holds the truth, and NumPy a copy of the vectors to scan."""
+"""The store's contract, in SQL."""
 
 import json
 import sqlite3
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from semcache_core.stores.contract import REMOVALS_REMEMBERED, Kind, Neighbour, Record, Snapshot
-from semcache_core.stores.database import Database
-from semcache_core.stores.matrix import Matrix
+from semcache_core.stores.contract import REMOVALS_REMEMBERED, Kind, Neighbour, Snapshot, Write
+from semcache_core.stores.embedded.database import Database
+from semcache_core.stores.embedded.matrix import Matrix
 from semcache_core.vectors import Vector
 
+_SWEPT = 1000  # expired records in one transaction
+_DELETE = "DELETE FROM records WHERE id IN (SELECT id FROM records WHERE {} LIMIT ?)"
 _LIST = "(SELECT value FROM json_each(?))"
 
 
@@ -20,6 +23,7 @@ class EmbeddedStore:
 
     def __init__(self, path: Path | None, max_entries: int, clock: Callable[[], float]) -> None:
         self._database = Database(path)
+        self.shared = path is not None
         self._max_entries = max_entries
         self._clock = clock
         self._matrices: dict[str, Matrix] = {}
@@ -40,20 +44,10 @@ class EmbeddedStore:
             found = [n for name in partitions for n in self._scan(db, name, vector, count)]
         return sorted(found, key=lambda neighbour: neighbour.distance)[:count]
 
-    def write(self, record: Record, ticket: str, unless: Collection[str] = ()) -> bool:
+    def write(self, writes: Sequence[Write]) -> list[bool]:
         with self._database.transaction(write=True) as db:
-            if _flags(db) & set(unless) or _removed_since(db, int(ticket), record.tags):
-                return False
-            db.execute("DELETE FROM records WHERE key = ?", [record.key])
-            self._make_room(db, record.kind)
-            vector = None if record.vector is None else record.vector.tobytes()
-            values = record.key, record.kind, record.expires_at, self._clock(), record.partition
-            id_ = db.execute(
-                "INSERT INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)",
-                [*values, vector, record.body],
-            ).lastrowid
-            db.executemany("INSERT INTO tags VALUES (?, ?)", [(tag, id_) for tag in record.tags])
-            return True
+            self._tidy(db)
+            return [self._insert(db, write) for write in writes]
 
     def remove(self, tags: Collection[str]) -> int:
         with self._database.transaction(write=True) as db:
@@ -69,6 +63,17 @@ class EmbeddedStore:
         with self._database.transaction(write=True) as db:
             db.executemany("INSERT OR IGNORE INTO flags VALUES (?)", [(flag,) for flag in add])
             db.executemany("DELETE FROM flags WHERE flag = ?", [(flag,) for flag in drop])
+
+    def claim(self, key: str, holder: str, seconds: float) -> str:
+        now = time.time()
+        with self._database.transaction(write=True) as db:
+            query = "DELETE FROM claims WHERE ends <= ? OR (key = ? AND holder = ?)"
+            db.execute(query, [now, key, holder])
+            if other := db.execute("SELECT holder FROM claims WHERE key = ?", [key]).fetchone():
+                return str(other[0])
+            if seconds:
+                db.execute("INSERT INTO claims VALUES (?, ?, ?)", [key, holder, now + seconds])
+            return holder
 
     def count(self) -> int:
         with self._database.transaction() as db:
@@ -90,6 +95,7 @@ class EmbeddedStore:
         )
         with self._database.transaction(write=True) as db:
             db.executemany(query, amounts.items())
+            self._tidy(db)  # counts come with any traffic, even if nothing is stored
 
     def counts(self) -> dict[str, float]:
         with self._database.transaction() as db:
@@ -115,33 +121,45 @@ class EmbeddedStore:
             "AND typeof(vector) = 'blob' AND length(vector) = ? ORDER BY id",
             [name, matrix.last_id, vector.nbytes],
         )
-        for id_, blob in new_rows:
-            matrix.add(id_, np.frombuffer(blob, np.float32))
+        while rows := new_rows.fetchmany(5000):
+            ids, blobs = zip(*rows, strict=True)
+            matrix.add(ids, np.frombuffer(b"".join(blobs), np.float32).reshape(len(ids), -1))
             self._matrices[name] = matrix
-            self._loaded += 1
+            self._loaded += len(ids)
         found, gone = [], []
         query = "SELECT CAST(body AS BLOB) FROM records WHERE id = ? AND expires_at > ?"
-        for id_, distance in matrix.by_distance(vector):
+        for place, id_, distance in matrix.by_distance(vector):
             if row := db.execute(query, [id_, self._clock()]).fetchone():
                 found.append(Neighbour(row[0], distance))
             else:
-                gone.append(id_)
+                gone.append(place)
             if len(found) == count:
                 break
-        for id_ in gone:
-            matrix.discard(id_)
-        return found
+        matrix.discard(gone)
+        # A shortlist of dead records may have hidden live ones.
+        return self._scan(db, name, vector, count) if gone and len(found) < count else found
 
-    def _make_room(self, db: sqlite3.Connection, kind: str) -> None:
-        """Delete a few expired records and then, at the bound, the least recently used."""
+    def _insert(self, db: sqlite3.Connection, write: Write) -> bool:
+        record, ticket, unless = write
+        if _flags(db) & set(unless) or (ticket and _removed_since(db, int(ticket), record.tags)):
+            return False
+        db.execute("DELETE FROM records WHERE key = ?", [record.key])
+        if (excess := _size(db, record.kind) + 1 - self._max_entries) > 0:
+            db.execute(_DELETE.format("kind = ? ORDER BY used_at"), [record.kind, excess])
+        vector = None if record.vector is None else record.vector.tobytes()
+        values = record.key, record.kind, record.expires_at, self._clock(), record.partition
+        id_ = db.execute(
+            "INSERT INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", [*values, vector, record.body]
+        ).lastrowid
+        db.executemany("INSERT INTO tags VALUES (?, ?)", [(tag, id_) for tag in record.tags])
+        return True
+
+    def _tidy(self, db: sqlite3.Connection) -> None:
+        """Note which records were read, and delete expired ones."""
         used, self._used = self._used, {}
-        db.executemany(
-            "UPDATE records SET used_at = ? WHERE key = ?", zip(used.values(), used, strict=True)
-        )
-        delete = "DELETE FROM records WHERE id IN (SELECT id FROM records WHERE {} LIMIT ?)"
-        db.execute(delete.format("expires_at <= ?"), [self._clock(), 50])
-        if (excess := _size(db, kind) + 1 - self._max_entries) > 0:
-            db.execute(delete.format("kind = ? ORDER BY used_at"), [kind, excess])
+        moments = [(moment, key) for key, moment in used.copy().items()]
+        db.executemany("UPDATE records SET used_at = ? WHERE key = ?", moments)
+        db.execute(_DELETE.format("expires_at <= ?"), [self._clock(), _SWEPT])
 
 
 def _tagged(tags: Collection[str]) -> str:

@@ -1,0 +1,168 @@
+"""Measures the error budget on streams of questions, beside the best fixed distance."""
+
+import argparse
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from benchmarks import datasets
+from benchmarks.datasets import Labelled, Pair
+from benchmarks.quality import PATIENT, PlainDistance, print_head, print_row, share
+from semcache_core import Policy, SemanticCache
+from semcache_core.matching.wording import canonical
+
+LENGTH, RECOVERY = 10_000, 2000
+DISTANCES = [step / 100 for step in (0.5, 1, 2, 3, 4, 5, 7, 10, 13, 16, 20, 25, 30)]
+_BETWEEN_FLUSHES = 100  # a stand-in model takes no time, which would leave the learner none
+
+
+class Asked(NamedTuple):
+    question: str
+    answer: str
+    meaning: str  # equal for answers that say the same
+
+
+class Served(NamedTuple):
+    hit: bool
+    wrong: bool
+
+
+@dataclass(frozen=True)
+class Traffic:
+    questions: list[Labelled]
+    answers: Path
+    reworded: bool = False
+    split: bool = False
+
+    def stream(self, seed: int) -> list[Asked]:
+        rng = random.Random(seed)
+        rows = {row["intent"]: row for row in datasets.json_rows(self.answers)}
+        splitting = rng.sample(sorted(rows), len(rows) // 5) if self.split else []
+        stream: list[Asked] = []
+        for text, intent in rng.sample(self.questions, min(LENGTH, len(self.questions))):
+            answers = rows[intent]["answers"]
+            # By a coin's toss, so that nothing in a question tells which half it is in.
+            moved = intent in splitting and datasets.in_fitted_part(f"{seed}{canonical(text)}", 50)
+            if moved and len(stream) >= LENGTH // 2:
+                stream.append(Asked(text, rows[intent]["other"], f"{intent}, changed"))
+            else:
+                stream.append(
+                    Asked(text, rng.choice(answers) if self.reworded else answers[0], intent)
+                )
+        return stream
+
+
+def new_cache(budget: float | None) -> SemanticCache:
+    policy = Policy.unscreened()
+    return SemanticCache(":memory:", policy=policy, error_budget=budget, timeout=PATIENT, ttl=1e6)
+
+
+def through(ask: Callable[[Asked], str | None], stream: Sequence[Asked]) -> list[Served]:
+    meanings = {row.answer: row.meaning for row in stream}
+    answers = [(ask(row), row.meaning) for row in tqdm(stream, leave=False, disable=None)]
+    return [Served(bool(got), bool(got and meanings[got] != right)) for got, right in answers]
+
+
+def ours(cache: SemanticCache, stream: Sequence[Asked]) -> list[Served]:
+    countdown = iter(range(len(stream), 0, -1))
+
+    def ask(row: Asked) -> str | None:
+        if next(countdown) % _BETWEEN_FLUSHES == 0:
+            cache.flush()
+        result = cache.get_or_call(row.question, lambda: row.answer)
+        return result.answer if result.hit else None
+
+    return through(ask, stream)
+
+
+def rates(served: Sequence[Served]) -> tuple[float, float]:
+    hits = sum(one.hit for one in served)
+    return hits / len(served), sum(one.wrong for one in served) / max(hits, 1)
+
+
+def shown(runs: Sequence[Sequence[Served]]) -> str:
+    hits, wrong = zip(*map(rates, runs), strict=True)
+    return f"{fmean(hits):.1%} ({min(hits):.1%}) / {fmean(wrong):.2%} ({max(wrong):.2%})"
+
+
+def fixed_distances(streams: Sequence[Sequence[Asked]]) -> dict[float, tuple[float, float]]:
+    def run(limit: float, stream: Sequence[Asked]) -> tuple[float, float]:
+        cache = PlainDistance(limit, LENGTH)
+        return rates(through(lambda row: cache.ask(row.question, row.answer), stream))
+
+    runs = {limit: np.mean([run(limit, s) for s in streams], axis=0) for limit in DISTANCES}
+    return {limit: (hits, wrong) for limit, (hits, wrong) in runs.items()}
+
+
+def with_hindsight(fixed: dict[float, tuple[float, float]], budget: float) -> str:
+    inside = [limit for limit, (_, wrong) in fixed.items() if wrong <= budget]
+    best = max(inside) if inside else min(fixed, key=lambda limit: fixed[limit][1])
+    text = f"{fixed[best][0]:.1%} / {fixed[best][1]:.2%} at {best:g}"
+    return text if inside else f"none; the safest: {text}"
+
+
+def traps_served(cache: SemanticCache, traps: Sequence[Pair]) -> str:
+    """Each pair in turn, among whatever the cache holds."""
+    served = []
+    for number, (a, b, _) in enumerate(tqdm(traps, leave=False, disable=None)):
+        entry = cache.store(a, f"See article {number}.").entry_id
+        served.append(cache.lookup(b).hit)
+        if entry:
+            cache.invalidate(entry_id=entry)
+    return share(served)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of public data: docs/benchmarks.md")
+    parser.add_argument("--seeds", type=int, default=5)
+    arguments = parser.parse_args()
+    data, seeds = arguments.data, range(arguments.seeds)
+    questions = datasets.banking77(data, "train") + datasets.banking77(data, "test")
+    banking = partial(Traffic, questions, datasets.HELD_OUT / "banking77-answers.jsonl")
+    shop = partial(Traffic, datasets.bitext(data), datasets.HELD_OUT / "bitext-answers.jsonl")
+    fixed = {
+        kind: fixed_distances([kind().stream(seed) for seed in seeds]) for kind in (banking, shop)
+    }
+
+    def measured(traffic: Traffic, budget: float) -> list[list[Served]]:
+        return [ours(new_cache(budget), traffic.stream(seed)) for seed in seeds]
+
+    print_head("Hit rate (least) / wrong per hit (most)", "Error budget", "Best fixed distance")
+    for name, kind, reworded, budget in [
+        *(("BANKING77", banking, False, budget) for budget in (0.005, 0.01, 0.02, 0.05)),
+        ("BANKING77, reworded answers", banking, True, 0.01),
+        ("Bitext", shop, False, 0.01),
+        ("Bitext, reworded answers", shop, True, 0.01),
+    ]:
+        runs = measured(kind(reworded=reworded), budget)
+        print_row([f"{name}, {budget:.1%}", shown(runs), with_hindsight(fixed[kind], budget)])
+
+    runs, half = measured(banking(split=True), 0.01), LENGTH // 2
+    print_head("A fifth of the intents split at request 5,000", "Hit rate / wrong per hit")
+    for start, end in [(0, half), (half, half + RECOVERY), (half + RECOVERY, LENGTH)]:
+        print_row([f"requests {start:,} to {end:,}", shown([run[start:end] for run in runs])])
+
+    ours(trained := new_cache(0.01), banking().stream(0))
+    print_head("Traps served", "No budget", "Budget, cold", "Budget, after BANKING77")
+    for name, pairs in {
+        "redis-sample-pairs": datasets.redis_pairs(data),
+        "probe-pairs": datasets.probe_pairs(data),
+        "ambigqa-traps": datasets.ambigqa_traps(data, fitted=False),
+    }.items():
+        traps, caches = (
+            [p for p in pairs if not p.same],
+            [new_cache(None), new_cache(0.01), trained],
+        )
+        print_row([name, *(traps_served(cache, traps) for cache in caches)])
+
+
+if __name__ == "__main__":
+    main()

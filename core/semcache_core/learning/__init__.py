@@ -1,0 +1,1 @@
+"""Learning from traffic which matches fit an error budget."""

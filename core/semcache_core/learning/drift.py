@@ -1,0 +1,48 @@
+"""Watches each answer for signs that it has changed, or that it says nothing."""
+
+import math
+
+from pydantic import BaseModel
+
+from semcache_core.learning.rule import WRONG_IF_CHANGED
+
+ALARM, _MOST_DOUBT = 6, 12
+_NEW_IF_CHANGED = 0.5
+_USUAL_SPREAD, _GENERIC_SPREAD, _PRIOR_QUESTIONS = 0.5, 0.64, 2
+
+
+class Group(BaseModel):
+    """Answers that say the same."""
+
+    given: int = 0  # times, by the model
+    spread: float = _USUAL_SPREAD  # the mean distance between the questions that got it
+    doubt: float = 0
+    alarmed: bool = False
+
+    @property
+    def new(self) -> bool:
+        return self.given < 3
+
+    @property
+    def generic(self) -> bool:
+        """Given to questions that have little in common, as "please contact support" is."""
+        return self.spread > _GENERIC_SPREAD
+
+    def was_given(self, apart: float | None) -> None:
+        self.given += 1
+        if apart is not None:
+            self.spread += (apart - self.spread) / min(self.given + _PRIOR_QUESTIONS - 1, 50)
+
+    def was_offered(self, predicted: float, *, wrong: bool, new: bool, usually_new: float) -> bool:
+        """Add a label to a CUSUM test for a change. Returns whether that sets off the alarm.
+
+        A wrong answer says more the less it was expected, and most if the right one is new.
+        """
+        ratio = 1 - WRONG_IF_CHANGED
+        if wrong:
+            unchanged = predicted * (usually_new if new else 1 - usually_new)
+            ratio += WRONG_IF_CHANGED * _NEW_IF_CHANGED / unchanged
+        self.doubt = min(max(self.doubt + math.log(ratio), 0), _MOST_DOUBT)
+        first = self.doubt >= ALARM and not self.alarmed
+        self.alarmed |= first
+        return first

@@ -1,0 +1,1 @@
+"""The Redis store: one server, one behind Sentinel, or a cluster."""

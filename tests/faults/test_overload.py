@@ -1,0 +1,101 @@
+"""Slow and failing parts, too much traffic, and inputs past their limits."""
+
+import asyncio
+import threading
+
+import pytest
+from openai import OpenAI
+
+from semcache_core import Embedder, Policy, Request, depends_on, scope
+from semcache_core.concurrency import breaker
+from semcache_core.stores.embedded.store import EmbeddedStore
+from stand_ins.redis_server import free_port
+from tests.helpers import PARAPHRASE, QUESTION, recovers
+
+
+def test_a_remote_embedder_that_is_down(make):
+    client = OpenAI(base_url=f"http://127.0.0.1:{free_port()}", api_key="none", max_retries=0)
+    cache = make(embedder=Embedder(client))
+    results = [cache.get_or_call(f"{QUESTION} {n}", lambda: "fresh") for n in "abcde"]
+    assert {result.answer for result in results} == {"fresh"}
+    assert "embedder failed" in results[0].reason and "left alone" in results[4].reason
+    assert cache.lookup(f"{QUESTION} a").outcome == "exact"
+
+
+def test_calls_that_hang_for_good_do_not_keep_an_embedder_from_recovering(make, monkeypatch):
+    monkeypatch.setattr(breaker, "_REST_SECONDS", 0)
+    hanging, end = [True], threading.Event()
+    cache = make(embedder=lambda text: (hanging and end.wait()) or [1.0, 0.0], timeout=0.1)
+    assert all("timed out" in cache.lookup(QUESTION).reason for _ in range(20))
+    hanging.clear()
+    recovers(cache)
+    end.set()
+
+
+async def test_overload_is_shed_and_not_queued(make):
+    cache = make(policy=Policy.unscreened(), timeout=0.1)
+    for word in range(30):
+        await cache.astore(f"What does the word {'ab' * word} mean?", "Nothing.")
+    questions = (f"{QUESTION} {n:b}" for n in range(2000))
+    results = await asyncio.gather(*map(cache.alookup, questions))
+    assert sum("overloaded" in result.reason for result in results) > 100
+    recovers(cache)
+
+
+@pytest.fixture
+def held_writes(monkeypatch):
+    """The store's writes wait for `go`, and the size of each batch is noted."""
+    go, batches, write = threading.Event(), [], EmbeddedStore.write
+
+    def held(store, writes):
+        go.wait()
+        batches.append(len(writes))
+        return write(store, writes)
+
+    monkeypatch.setattr(EmbeddedStore, "write", held)
+    yield go, batches
+    go.set()
+
+
+def test_writes_are_batched_off_the_response_path_and_their_queue_is_bounded(make, held_writes):
+    (go, batches), cache = held_writes, make(policy=Policy.unscreened())
+    results = [
+        cache.get_or_call(Request(f"Step {n}", continuation=True), lambda: "done")
+        for n in range(2300)
+    ]
+    go.set()
+    assert "too many writes" in results[-1].not_stored_because
+    assert cache.lookup(Request("Step 1999", continuation=True)).hit
+    assert sum(batches) >= 2000 and len(batches) < 20
+
+
+def test_another_cache_of_this_process_reads_a_write_under_way(make, on_file, held_writes):
+    writer, reader = make(**on_file), make(**on_file)
+    writer.get_or_call(QUESTION, lambda: "yes")
+    threading.Timer(0.3, held_writes[0].set).start()
+    assert reader.lookup(PARAPHRASE).answer == "yes"
+
+
+@pytest.mark.parametrize(
+    ("question", "names", "sources", "reason"),
+    [
+        ("why " * 1_000_001, {}, [], "over 4,000,000 characters"),
+        (QUESTION, {"groups": list(range(2001))}, [], "over 2,000 values"),
+        (QUESTION, {"tenant": "x" * 100_001}, [], "over 100,000 characters"),
+        (QUESTION, {}, map(str, range(2001)), "over 2,000 sources"),
+    ],
+    ids=["question", "scope values", "scope length", "sources"],
+)
+def test_a_request_past_a_limit_is_bypassed(cache, question, names, sources, reason):
+    with scope(**names), depends_on(sources):
+        result = cache.get_or_call(Request(question), lambda: "fresh")
+    assert (result.outcome, result.answer) == ("bypass", "fresh") and reason in result.reason
+
+
+def test_input_up_to_the_limits_is_cached(make, any_store):
+    cache, answer = make(**any_store), "Press the button. " * 100_000
+    with scope(groups=list(range(2000))), depends_on(map(str, range(2000))):
+        assert "over 2,000,000" in cache.store(QUESTION, answer * 2).not_stored_because
+        cache.get_or_call(QUESTION, lambda: answer)
+        assert cache.lookup(PARAPHRASE).answer == answer
+    assert cache.invalidate(source="1999", groups=1999) == 1
