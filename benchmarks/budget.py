@@ -30,6 +30,7 @@ class Asked(NamedTuple):
 
 
 class Served(NamedTuple):
+    question: str
     hit: bool
     wrong: bool
 
@@ -66,8 +67,11 @@ def new_cache(budget: float | None) -> SemanticCache:
 
 def through(ask: Callable[[Asked], str | None], stream: Sequence[Asked]) -> list[Served]:
     meanings = {row.answer: row.meaning for row in stream}
-    answers = [(ask(row), row.meaning) for row in tqdm(stream, leave=False, disable=None)]
-    return [Served(bool(got), bool(got and meanings[got] != right)) for got, right in answers]
+    answers = [(row, ask(row)) for row in tqdm(stream, leave=False, disable=None)]
+    return [
+        Served(row.question, bool(got), bool(got and meanings[got] != row.meaning))
+        for row, got in answers
+    ]
 
 
 def ours(cache: SemanticCache, stream: Sequence[Asked]) -> list[Served]:
@@ -135,7 +139,11 @@ def main() -> None:
     def measured(traffic: Traffic, budget: float) -> list[list[Served]]:
         return [ours(new_cache(budget), traffic.stream(seed)) for seed in seeds]
 
-    print_head("Hit rate (least) / wrong per hit (most)", "Error budget", "Best fixed distance")
+    tuned = {
+        q.text for q in datasets.banking77(data, "train") if datasets.in_fitted_part(q.text, 70)
+    }
+    columns = "Error budget", "Questions not tuned on", "Best fixed distance"
+    print_head("Hit rate (least) / wrong per hit (most)", *columns)
     for name, kind, reworded, budget in [
         *(("BANKING77", banking, False, budget) for budget in (0.005, 0.01, 0.02, 0.05)),
         ("BANKING77, reworded answers", banking, True, 0.01),
@@ -143,7 +151,9 @@ def main() -> None:
         ("Bitext, reworded answers", shop, True, 0.01),
     ]:
         runs = measured(kind(reworded=reworded), budget)
-        print_row([f"{name}, {budget:.1%}", shown(runs), with_hindsight(fixed[kind], budget)])
+        untuned = rates([one for run in runs for one in run if one.question not in tuned])
+        cells = shown(runs), "{:.1%} / {:.2%}".format(*untuned), with_hindsight(fixed[kind], budget)
+        print_row([f"{name}, {budget:.1%}", *cells])
 
     runs, half = measured(banking(split=True), 0.01), LENGTH // 2
     print_head("A fifth of the intents split at request 5,000", "Hit rate / wrong per hit")

@@ -11,6 +11,7 @@ from semcache_core.results import Candidate
 _CORROBORATION = 3  # questions with one answer, before their like is served below the usual bar
 _LEAST_CONFIDENCE = 0.05
 _UNCONTESTED = 0.05
+_TOO_RISKY = "too risky for the error budget"
 
 
 def choose(
@@ -33,13 +34,14 @@ def choose(
         and not any(candidate.verdict in REVERSALS for candidate in judged)
     )
     signals = signals_of(distances, agree, place, confidence)
-    seen = Observation(
-        learner=learner, signals=signals, group=group, eligible=verified or corroborated
-    )
+    uncontested = verified and margin(distances, agree, place) >= _UNCONTESTED
+    eligible = verified or corroborated if rule.weights else uncontested
+    seen = Observation(learner=learner, signals=signals, group=group, eligible=eligible)
     if not rule.weights:
-        if verified and margin(distances, agree, place) < _UNCONTESTED:
-            return replace(offered, verdict="a different answer is nearly as near"), seen
+        if verified and not (uncontested and rule.trusts_verifier):
+            why = _TOO_RISKY if uncontested else "a different answer is nearly as near"
+            return replace(offered, verdict=why), seen
         return offered, seen
     risk = float(rule.risk([signals], [group])[0])
-    verdict = WITHIN_BUDGET if risk <= rule.limit(budget) else "too risky for the error budget"
+    verdict = WITHIN_BUDGET if risk <= rule.limit(budget) else _TOO_RISKY
     return replace(offered, verdict=verdict if seen.eligible else offered.verdict, risk=risk), seen

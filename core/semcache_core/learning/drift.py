@@ -8,6 +8,7 @@ from semcache_core.learning.rule import WRONG_IF_CHANGED
 
 ALARM, _MOST_DOUBT = 6, 12
 _NEW_IF_CHANGED = 0.5
+_NEW, _YOUNG = 3, 10  # times given
 _USUAL_SPREAD, _GENERIC_SPREAD, _PRIOR_QUESTIONS = 0.5, 0.64, 2
 
 
@@ -21,7 +22,7 @@ class Group(BaseModel):
 
     @property
     def new(self) -> bool:
-        return self.given < 3
+        return self.given < _NEW
 
     @property
     def generic(self) -> bool:
@@ -33,15 +34,20 @@ class Group(BaseModel):
         if apart is not None:
             self.spread += (apart - self.spread) / min(self.given + _PRIOR_QUESTIONS - 1, 50)
 
+    def took_over_from(self, offered: "Group | None") -> None:
+        """A young answer in the place of a changed one may be right for only a part of it."""
+        if offered and offered.doubt >= ALARM and self.given < _YOUNG:
+            self.doubt, self.alarmed = max(self.doubt, offered.doubt), True
+
     def was_offered(self, predicted: float, *, wrong: bool, new: bool, usually_new: float) -> bool:
         """Add a label to a CUSUM test for a change. Returns whether that sets off the alarm.
 
         A wrong answer says more the less it was expected, and most if the right one is new.
         """
-        ratio = 1 - WRONG_IF_CHANGED
-        if wrong:
-            unchanged = predicted * (usually_new if new else 1 - usually_new)
-            ratio += WRONG_IF_CHANGED * _NEW_IF_CHANGED / unchanged
+        if_changed = max(predicted, WRONG_IF_CHANGED)
+        ratio = if_changed / predicted if wrong else (1 - if_changed) / (1 - predicted)
+        if wrong and new:
+            ratio *= max(_NEW_IF_CHANGED / usually_new, 1)
         self.doubt = min(max(self.doubt + math.log(ratio), 0), _MOST_DOUBT)
         first = self.doubt >= ALARM and not self.alarmed
         self.alarmed |= first

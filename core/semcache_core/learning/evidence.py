@@ -21,6 +21,7 @@ class Label(NamedTuple):
     group: str
     wrong: bool
     new: bool  # the fresh answer had hardly been seen
+    eligible: bool
 
 
 class Match(NamedTuple):
@@ -61,9 +62,11 @@ class Evidence(BaseModel):
                 self.matches.append(Match(seen.signals, seen.group, seen.eligible))
             fresh = self._group(seen.fresh_group) if seen.fresh_group else None
             if seen.signals and seen.wrong is not None:
-                label = Label(seen.signals, seen.group, seen.wrong, bool(fresh and fresh.new))
+                new = bool(fresh and fresh.new)
+                label = Label(seen.signals, seen.group, seen.wrong, new, seen.eligible)
                 self._add_label(label, usually_new)
             if fresh:
+                fresh.took_over_from(self.groups.get(seen.group))
                 fresh.was_given(seen.apart)
         self.labels, self.matches = self.labels[-_LABELS:], self.matches[-_MATCHES:]
         self.groups = dict(list(self.groups.items())[-_GROUPS:])
@@ -73,7 +76,7 @@ class Evidence(BaseModel):
         self.labelled += 1
         self.alarms *= 0.5 ** (1 / _ALARM_HALF_LIFE)
         if self.rule.weights:
-            predicted = float(self.rule.predicted(label.signals))
+            predicted = min(float(self.rule.predicted(label.signals)), 0.99)
             self.checked += predicted <= self.rule.limit(self.budget)
             self.alarms += self._group(label.group).was_offered(
                 predicted, wrong=label.wrong, new=label.new, usually_new=usually_new

@@ -56,7 +56,10 @@ def fitted(evidence: Evidence) -> Rule:
         if label.group not in generic and doubts.get(label.group, 0) < ALARM
     ]
     if len(labels) < LEAST_LABELS:
-        return rule
+        wrong = [label.wrong for label in labels if label.eligible]
+        return rule.model_copy(
+            update={"trusts_verifier": sum(wrong) <= evidence.budget * len(wrong)}
+        )
     # One alarm may be chance. More say that other answers have changed too, unseen as yet.
     changed = max(evidence.alarms - 1, 0) / len({label.group for label in labels[-500:]})
     rule = _calibrated(rule, labels).model_copy(
@@ -76,8 +79,14 @@ def _calibrated(rule: Rule, labels: Sequence[Label]) -> Rule:
     """Fit the risk, then compare it with the errors lately found among the safer matches."""
     signals = np.array([label.signals for label in labels])
     wrong = np.array([label.wrong for label in labels], float)
-    weights = tuple(_regression(signals, wrong).tolist())
-    rule = rule.model_copy(update={"weights": weights, "floor": _FLOOR + 0.5 / len(labels)})
+    weights, covariance = _regression(signals, wrong)
+    rule = rule.model_copy(
+        update={
+            "weights": tuple(weights.tolist()),
+            "covariance": tuple(map(tuple, covariance.tolist())),
+            "floor": _FLOOR + 0.5 / len(labels),
+        }
+    )
     predicted = rule.predicted(signals)
     counted = (predicted < _LOW_RISK) * 0.5 ** (np.arange(len(labels))[::-1] / _HALF_LIFE)
     found, expected = wrong @ counted + 1, predicted @ counted + 0.5
@@ -87,14 +96,14 @@ def _calibrated(rule: Rule, labels: Sequence[Label]) -> Rule:
     return rule.model_copy(update={"calibration": (low, best, high), "caution": max(caution, 1)})
 
 
-def _regression(signals: Floats, wrong: Floats) -> Floats:
-    """Logistic, by Newton's method."""
+def _regression(signals: Floats, wrong: Floats) -> tuple[Floats, Floats]:
+    """Logistic, by Newton's method: the weights and their covariance."""
     weights = np.zeros(signals.shape[1])
     for _ in range(12):
         p = logistic(signals @ weights)
         curvature = (signals.T * p * (1 - p)) @ signals + _RIDGE * np.eye(len(weights))
         weights -= np.linalg.solve(curvature, signals.T @ (p - wrong) + _RIDGE * weights)
-    return weights
+    return weights, np.linalg.inv(curvature)
 
 
 def _extend_curve(evidence: Evidence) -> None:

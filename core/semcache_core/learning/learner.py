@@ -38,6 +38,7 @@ class Lesson:
     offered: str = ""
     seen: Observation | None = None  # None if no entry got past the guards
     audit_rate: float = 0
+    audited: bool = False  # it would have been served
     fresh: str = ""
     wrong: bool | None = None  # by the application's own judge
     stored: Write | None = None  # of the fresh answer
@@ -73,7 +74,7 @@ class Learner(ForkSafe):
             seen = self._labelled(seen, lesson, judge)
         since, _, batch = self._batches.get(lesson.learner, (time.monotonic(), None, []))
         self._batches[lesson.learner] = since, lesson.blank, [*batch, seen]
-        if len(batch) + 1 >= _BATCH:
+        if len(batch) + 1 >= _BATCH or (seen.wrong and lesson.audited):
             self._fit(lesson.learner)
         self._refit(_BATCH_SECONDS)
 

@@ -13,11 +13,14 @@ from semcache_core.results import Estimate
 Floats = NDArray[np.float64]
 USUAL_CHANGE = 0.0005  # the odds that an answer has changed, when nothing says so
 WRONG_IF_CHANGED = 0.5
+_WORST = 6  # budgets: safe matches pay for riskier ones, but not for any
 
 
 class Rule(BaseModel, frozen=True):
     labels: int = 0
     weights: tuple[float, ...] = ()  # none until there are enough labels
+    trusts_verifier: bool = True  # until then
+    covariance: tuple[tuple[float, ...], ...] = ()  # of the weights
     floor: float = 0  # no match is safer than this
     # Errors found for each one that was predicted: the low end, the best guess and the high end.
     calibration: tuple[float, float, float] = (1, 1, 1)
@@ -30,7 +33,10 @@ class Rule(BaseModel, frozen=True):
 
     def predicted(self, signals: ArrayLike) -> Floats:
         """The chance of a wrong answer, if none has changed."""
-        return np.asarray(logistic(np.asarray(signals) @ self.weights) + self.floor)
+        x = np.asarray(signals)
+        # MacKay's correction: nearer to even odds, the less the labels say about such a match.
+        unsure = np.sqrt(1 + math.pi / 8 * ((x @ self.covariance) * x).sum(axis=-1))
+        return np.asarray(logistic(x @ self.weights / unsure) + self.floor)
 
     def risk(self, signals: ArrayLike, groups: Sequence[str]) -> Floats:
         doubts = np.array([self.doubts.get(group, 0) for group in groups])
@@ -40,7 +46,8 @@ class Rule(BaseModel, frozen=True):
     def affordable(self, budget: float) -> tuple[float, ...]:
         """The safest of the recent risks, as many as have a mean inside the budget."""
         means = np.cumsum(self.risks) / np.arange(1, len(self.risks) + 1)
-        return self.risks[: int((means <= budget).sum())]
+        inside = (means <= budget) & (np.array(self.risks) <= _WORST * budget)
+        return self.risks[: int(inside.sum())]
 
     def limit(self, budget: float) -> float:
         return max((budget, *self.affordable(budget)[-1:]))

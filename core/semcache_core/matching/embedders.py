@@ -1,16 +1,13 @@
 """Gives every kind of embedder one shape, a name and a memory."""
 
 import inspect
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from cachetools import LRUCache
-
 from semcache_core.concurrency.budget import Budget
-from semcache_core.concurrency.forks import ForkSafe
 from semcache_core.concurrency.lanes import Lane
+from semcache_core.concurrency.memo import Memo
 from semcache_core.concurrency.steps import Steps
 from semcache_core.digests import digest
 from semcache_core.errors import SetupError
@@ -22,7 +19,7 @@ _IDENTITY = ("model", "model_name", "model_id", "deployment", "base_url", "dimen
 _REMEMBERED_BYTES = 16 << 20
 
 
-class Embedder(ForkSafe):
+class Embedder:
     """A function from text to vector, an OpenAI client, or another library's embedder.
 
     `name` keeps its vectors apart from all others. Give one if the weights can change while
@@ -37,17 +34,12 @@ class Embedder(ForkSafe):
         self._function = _as_function(source, model)
         self.name = name or _name_of(source, model)
         self.lane = Lane("embedder", 16)
-        super().__init__()
-
-    def _reset(self) -> None:
-        self._lock = threading.Lock()
-        self._known: LRUCache[str, Vector] = LRUCache(_REMEMBERED_BYTES, lambda v: v.nbytes)
+        self._known: Memo[str, Vector] = Memo(_REMEMBERED_BYTES, lambda vector: vector.nbytes)
 
     def __call__(self, text: str) -> Vector:
         if (vector := self.recall(text)) is None:
             vector = unit(self._function(text))
-            with self._lock:
-                self._known[digest(text)] = vector
+            self._known.put(digest(text), vector)
         return vector
 
     def embed(self, text: str, budget: Budget) -> Steps[Vector]:
@@ -56,8 +48,7 @@ class Embedder(ForkSafe):
         return (yield from budget.spend(self.lane, partial(self, text)))
 
     def recall(self, text: str) -> Vector | None:
-        with self._lock:
-            return self._known.get(digest(text))
+        return self._known.get(digest(text))
 
 
 def _as_function(source: Any, model: str) -> Callable[[str], Any]:

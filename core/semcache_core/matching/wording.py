@@ -2,9 +2,11 @@
 
 import re
 import unicodedata
+from functools import lru_cache
 
 from semcache_core.matching.vocabulary import FUNCTION_WORDS
 
+_REMEMBERED = 16_384  # questions, which the policy keeps short
 _QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _ID = r"(?:(?:request|req|trace|correlation)[ _-]?id\b[ :=#]*[\w-]*\d[\w-]*|req[_-]\w*\d\w*)"
 _OPENER = r"(?:how|what|when|where|why|which|who|can|could|would|do|does|is|are|i|my|please)\b"
@@ -40,6 +42,7 @@ _TWO_MEANINGS = frozenset(
 )
 
 
+@lru_cache(_REMEMBERED)
 def trim(question: str) -> str:
     """The question without extra spacing, politeness and request ids."""
     text = " ".join(unicodedata.normalize("NFC", question).translate(_QUOTES).split())
@@ -48,6 +51,7 @@ def trim(question: str) -> str:
     return text.strip()
 
 
+@lru_cache(_REMEMBERED)
 def canonical(question: str) -> str:
     """The form on which the exact tier matches: trimmed, without end marks or idle capitals."""
     text = _END_MARKS.sub("", trim(question))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from semcache_core.concurrency.memo import Memo
 from semcache_core.concurrency.steps import Steps
 from semcache_core.freshness import tags
 from semcache_core.learning.choice import choose
@@ -19,8 +20,7 @@ from semcache_core.stores.contract import Record, Snapshot
 
 _NOTHING = "nothing is stored for this question in this scope"
 # Where wordings led before, so that the next read can fetch all that is needed at once.
-_leads: dict[str, Wording] = {}
-_MOST_LEADS = 10_000
+_leads: Memo[str | None, Wording] = Memo(10_000)
 
 
 class Reader:
@@ -32,7 +32,7 @@ class Reader:
     def exact(self) -> Steps[Result]:
         turn, view = self._turn, self._view
         own, wording_key = list(dict.fromkeys([turn.verbatim_key, turn.key])), turn.wording_key
-        lead = _leads.get(wording_key or "")
+        lead = _leads.get(wording_key)
         ahead = [wording_key, *([lead.entry_key, lead.match] if lead else [])]
         snapshot = yield from view.read([*own, *filter(None, ahead)])
         if view.disabled():
@@ -47,7 +47,7 @@ class Reader:
             return hit
         if wording := parsed(Wording, snapshot.bodies.get(wording_key or "")):
             if wording != lead:
-                self._note_lead(wording)
+                _leads.put(wording_key, wording)
                 snapshot = yield from view.read([wording.entry_key, wording.match])
             if hit := self._follow(wording, snapshot, "a wording verified before"):
                 return hit
@@ -111,7 +111,7 @@ class Reader:
         if remember and turn.wording_key:
             body, labels = wording.model_dump_json().encode(), entry.tags() | tags(turn.names)
             self._view.keep(Record(turn.wording_key, "note", body, labels, entry.expires_at))
-            self._note_lead(wording)
+            _leads.put(turn.wording_key, wording)
         return hit
 
     def _exact_shared(self) -> Steps[Result | None]:
@@ -136,11 +136,6 @@ class Reader:
         if not entry or entry.id != wording.entry_id or self._view.disabled():
             return None
         return self._hit("semantic", reason, entry, wording.distance, wording.match)
-
-    def _note_lead(self, wording: Wording) -> None:
-        if len(_leads) >= _MOST_LEADS:
-            _leads.clear()
-        _leads[self._turn.wording_key or ""] = wording
 
     def _hit(
         self, outcome: Outcome, reason: str, entry: Entry, distance: float, match: str | None = None

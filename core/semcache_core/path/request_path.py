@@ -232,16 +232,16 @@ class RequestPath:
     def _learn_from(self, lookup: Lookup, reply: Reply) -> None:
         """Compare a fresh answer with the match that was withheld, or that was refused."""
         assert lookup.turn
-        lesson = lookup.turn.lesson
+        lesson, withheld = lookup.turn.lesson, lookup.turn.withheld is not None
 
         def teach(verdict: Verdict = "cannot_tell") -> None:
             if lesson:
-                lesson.fresh = spoken(reply)
+                lesson.fresh, lesson.audited = spoken(reply), withheld
                 if not self._judge.is_default:
                     lesson.wrong = {"right": False, "wrong": True}.get(verdict)
                 self.learner.take(lesson)
 
-        if lookup.turn.withheld:
+        if withheld:
             self.audits.compare(lookup, reply, teach)
         else:
             teach()

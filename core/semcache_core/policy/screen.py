@@ -5,6 +5,7 @@ from functools import partial
 from typing import Literal
 
 from semcache_core.concurrency.budget import Budget
+from semcache_core.concurrency.memo import Memo
 from semcache_core.concurrency.steps import Steps
 from semcache_core.matching.embedders import Embedder
 from semcache_core.matching.wording import canonical, trim
@@ -18,6 +19,7 @@ from semcache_core.vectors import Vector, distance
 MAX_QUESTION_CHARACTERS = 500
 # Probabilities, chosen from the cross-validation that training/fit_policy.py prints.
 DOUBT, LIKELY, SURE = 0.1, 0.5, 0.85
+_MIXED = "the question cannot be told from its context"
 NOT_ENGLISH = "the question is not in English"
 UNSAFE = {
     "personal": "the answer may be personal",
@@ -48,6 +50,7 @@ class Screen:
     def __init__(self, policy: Policy, embedder: Embedder | None) -> None:
         self._policy = policy
         self._embedder = embedder
+        self._rulings: Memo[tuple[str, bool], Ruling] = Memo(16_384)
         self._built_in = next((intent for intent in policy.intents if intent.built_in), None)
         self._examples = [
             (intent, canonical(text), embedder(trim(text)) if embedder else None)
@@ -64,20 +67,35 @@ class Screen:
         ):
             return Ruling("verbatim", "the request is a step of an agent")
         if reason := self._more_than_a_question(request):
-            # The classifier knows questions, so on other text only a sure verdict counts.
-            for part in shapes.asked_parts(request.question):
-                kinds, _ = yield from self._read(part, budget)
-                if unsafe := _unsafe(kinds, SURE):
-                    return unsafe
-            return Ruling("verbatim", reason)
-        kinds, embedding = yield from self._read(request.question, budget)
-        intent = self._claimed(request.question, embedding)
+            return (yield from self._on_other_text(request.question, reason, budget))
+        asked = request.question, "user" in names
+        if (ruling := self._rulings.get(asked)) is None:
+            ruling = yield from self._on_question(*asked, budget)
+            if not any(intent.predicate for intent in self._policy.intents):  # it may have state
+                self._rulings.put(asked, ruling)
+        return ruling
+
+    def _on_other_text(self, text: str, reason: str, budget: Budget) -> Steps[Ruling]:
+        # The classifier knows questions, so on other text only a sure verdict counts.
+        for part in shapes.asked_parts(text):
+            kinds, _ = yield from self._read(part, budget)
+            if unsafe := _unsafe(kinds, SURE):
+                return unsafe
+        return Ruling("verbatim", reason)
+
+    def _on_question(self, question: str, has_user: bool, budget: Budget) -> Steps[Ruling]:
+        if shapes.mixed_with_context(question):
+            return (yield from self._on_other_text(question, _MIXED, budget))
+        if self._policy.screened and (reason := shapes.wording_matters(question)):
+            return (yield from self._on_other_text(question, reason, budget))
+        kinds, embedding = yield from self._read(question, budget)
+        intent = self._claimed(question, embedding)
         if intent and intent.requires_user:
-            if "user" not in names:
+            if not has_user:
                 return Ruling("never", "the intent requires scope(user=...)", intent)
             kinds.pop("personal", None)
         ruling = _unsafe(kinds, LIKELY if intent else DOUBT) or self._allowed(kinds, intent)
-        leans = kinds.get("followup", 0) > DOUBT or shapes.leans_on_history(request.question)
+        leans = kinds.get("followup", 0) > DOUBT or shapes.leans_on_history(question)
         return replace(ruling, self_contained=ruling.reuse == "by meaning" and not leans)
 
     def _more_than_a_question(self, request: Request) -> str | None:
@@ -90,9 +108,7 @@ class Screen:
             return "the prompt does not end with a question"
         if shapes.told_to_transform(request):
             return "the model is told to transform the text"
-        if shapes.mixed_with_context(question):
-            return "the question cannot be told from its context"
-        return shapes.wording_matters(question) if self._policy.screened else None
+        return None
 
     def _read(self, text: str, budget: Budget) -> Steps[tuple[dict[str, float], Vector | None]]:
         embedding = None

@@ -115,7 +115,7 @@ class EmbeddedStore:
     def _scan(
         self, db: sqlite3.Connection, name: str, vector: Vector, count: int
     ) -> list[Neighbour]:
-        matrix = self._matrices.get(name) or Matrix(len(vector))
+        matrix = self._matrices[name] if name in self._matrices else Matrix(len(vector))
         new_rows = db.execute(
             "SELECT id, vector FROM records WHERE partition = ? AND id > ? "
             "AND typeof(vector) = 'blob' AND length(vector) = ? ORDER BY id",
