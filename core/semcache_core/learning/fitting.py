@@ -103,7 +103,7 @@ def _regression(signals: Floats, wrong: Floats) -> tuple[Floats, Floats]:
         p = logistic(signals @ weights)
         curvature = (signals.T * p * (1 - p)) @ signals + _RIDGE * np.eye(len(weights))
         weights -= np.linalg.solve(curvature, signals.T @ (p - wrong) + _RIDGE * weights)
-    return weights, np.linalg.inv(curvature)
+    return weights, np.linalg.inv(curvature).astype(float)
 
 
 def _extend_curve(evidence: Evidence) -> None:

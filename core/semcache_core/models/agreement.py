@@ -15,7 +15,7 @@ from semcache_core.models.files import JUDGE_TUNING
 from semcache_core.vectors import Vector, distance
 
 READ_TOKENS = 127  # of each answer
-AGREE, DIFFER = 1.0, -1.0  # log odds. Between the two, the judge cannot tell.
+AGREE, DIFFER = 1.0, -2.5  # log odds. Between the two, the judge cannot tell.
 _CERTAIN = 6.0
 _FEW_WORDS, _NEARLY_EQUAL = 12, 0.8
 _DECISIVE = ("numbers", "identifiers", "negation", "opposite words")
