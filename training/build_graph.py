@@ -29,9 +29,10 @@ class Graph:
             else self("Constant", value=numpy_helper.from_array(np.array(x)))
             for x in inputs
         ]
+        output = next(self._names)
         domain = "com.microsoft" if op in _OF_THE_RUNTIME else ""
         self.nodes.append(
-            helper.make_node(op, names, [output := next(self._names)], domain=domain, **attributes)
+            helper.make_node(op, names, [output], output, domain=domain, **attributes)
         )
         return output
 

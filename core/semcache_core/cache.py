@@ -98,6 +98,7 @@ class SemanticCache(Operations):
         load_vocabularies()
         if error_budget or any(intent.error_budget for intent in policy.intents):
             default_judge(options.models)
+        screen.warn_of_bypassed_examples()
         self._admission = Admission(screen, matchers, options)
         self.path = RequestPath(self._store, self._admission, self._tally, auditor)
 

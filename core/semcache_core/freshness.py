@@ -7,7 +7,7 @@ from types import MappingProxyType
 
 from semcache_core.digests import digest
 from semcache_core.errors import SetupError
-from semcache_core.scoping import Binding, checked
+from semcache_core.scoping import LABEL, Binding, checked
 
 Sources = str | Iterable[str] | Mapping[str, str | int | None]
 Versions = Mapping[str, str | None]
@@ -54,9 +54,12 @@ def outdated(stored: Versions, current: Versions) -> bool:
 
 
 def tags(names: Mapping[str, object]) -> frozenset[str]:
-    """One tag for each name and value. Values count as text, so that 7 also finds "7"."""
+    """One tag for each name and value. Values count as text, so that 7 also finds "7".
+
+    A person is erased whole, whichever of their two names is used.
+    """
     return frozenset(
-        digest(name, str(item))
+        digest("user" if name == LABEL else name, str(item))
         for name, value in names.items()
         for item in (value if isinstance(value, list) else [value])
         if item is not None

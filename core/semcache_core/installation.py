@@ -64,7 +64,8 @@ def doctor(url: str | None = None, *, namespace: str | None = None) -> Diagnosis
             )
             with Operations(opened, time.time) as cache:
                 problems += [
-                    f"Disabled: {name}. Run `semcache enable`." for name in cache.disabled()
+                    f"Disabled: {'every intent' if name == '*' else name}. Run `semcache enable` here."
+                    for name in cache.disabled()
                 ]
                 problems += opened.hazards()
                 store = f"reachable, with {opened.count():,} entries"

@@ -203,3 +203,11 @@ def test_disabling_an_intent_stops_its_published_answers_for_every_wording(make,
     assert hits(cache, PARAPHRASE)
     cache.disable(intent="security")
     assert not hits(cache, PARAPHRASE)
+
+
+@pytest.mark.parametrize("name", ["user", "asked_by"])
+def test_a_person_is_erased_under_either_name(cache, name):
+    for names in ({"user": "u1"}, {"asked_by": "u1"}, {"user": "u2"}):
+        with scope(**names):
+            cache.store(QUESTION, "yes")
+    assert (cache.invalidate(**{name: "u1"}), cache.stats().entries) == (2, 1)

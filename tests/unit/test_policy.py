@@ -259,3 +259,15 @@ def test_an_intent_that_requires_a_user_may_hold_personal_answers(make):
 
 def test_unscreened_lifts_the_classifying(make):
     assert reuse(make(policy=Policy.unscreened()), "What is my balance?") == "by meaning"
+
+
+def test_a_contraction_changes_nothing(cache):
+    assert cache.store("What's the notice period?", "A month.").stored
+    assert cache.lookup("What is the notice period?").outcome == "exact"
+
+
+def test_an_example_that_is_bypassed_is_pointed_out(make, caplog):
+    make(policy=Policy(intents=[Intent("help", examples=["How do refunds work?"])]))
+    assert not caplog.text
+    make(policy=Policy(intents=[Intent("help", examples=["What is my balance?"])]))
+    assert "bypassed all the same" in caplog.text

@@ -28,6 +28,7 @@ _NOISE = [
         rf",?{_MENTIONS} (?:please|pls)(?=[.!?]*$)",
     )
 ]
+_CONTRACTED = re.compile(r"^(what|where|who|how|when)'s ", re.IGNORECASE)
 # Not the "!" of "5!" or "n!", nor a mark that stands alone as the subject.
 _END_MARKS = re.compile(r"(?:(?<=\w[^\W\d])[.?!]+|(?<=[\w\"')%+#!])[.?]+|(?<=\w) \?)$")
 _PIECES = re.compile(r"`[^`]*`|\"[^\"]*\"|(?<!\w)'[^']*'(?!\w)|\S+")
@@ -44,11 +45,11 @@ _TWO_MEANINGS = frozenset(
 
 @lru_cache(_REMEMBERED)
 def trim(question: str) -> str:
-    """The question without extra spacing, politeness and request ids."""
+    """The question without extra spacing, politeness and request ids, and "What's" spelled out."""
     text = " ".join(unicodedata.normalize("NFC", question).translate(_QUOTES).split())
     for noise in _NOISE:
         text = noise.sub("", text) or text
-    return text.strip()
+    return _CONTRACTED.sub(r"\1 is ", text.strip())
 
 
 @lru_cache(_REMEMBERED)

@@ -17,6 +17,10 @@ class Rate:
     def scaled(self, factor: float) -> "Rate":
         return Rate(self.value * factor, self.low * factor, self.high * factor, self.count, self.of)
 
+    def __format__(self, spec: str) -> str:
+        """With a format such as ".1%" it reads like the plain shares beside it."""
+        return format(self.value, spec) if spec else str(self)
+
     def __str__(self) -> str:
         return f"{self.value:.1%} ({self.low:.1%} to {self.high:.1%})"
 

@@ -1,12 +1,13 @@
 """Rules on each request: bypass, exact matches only, or matches by meaning too."""
 
+import logging
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
 from semcache_core.concurrency.budget import Budget
 from semcache_core.concurrency.memo import Memo
-from semcache_core.concurrency.steps import Steps
+from semcache_core.concurrency.steps import Steps, run
 from semcache_core.matching.embedders import Embedder
 from semcache_core.matching.wording import canonical, trim
 from semcache_core.policy import calls, classifier, shapes
@@ -16,7 +17,13 @@ from semcache_core.request import Request
 from semcache_core.scoping import Names
 from semcache_core.vectors import Vector, distance
 
+log = logging.getLogger("semcache")
 MAX_QUESTION_CHARACTERS = 500
+_PATIENCE_SECONDS = 30
+_BYPASSED_EXAMPLE = (
+    "SemCache: the example %r of the intent %r is bypassed all the same, since %s. If your answers "
+    "never depend on who asks or when, use Policy.unscreened(intents=...)."
+)
 # Probabilities, chosen from the cross-validation that training/fit_policy.py prints.
 DOUBT, LIKELY, SURE = 0.1, 0.5, 0.85
 _MIXED = "the question cannot be told from its context"
@@ -57,6 +64,14 @@ class Screen:
             for intent in policy.intents
             for text in intent.examples
         ]
+
+    def warn_of_bypassed_examples(self) -> None:
+        for intent in (intent for intent in self._policy.intents if self._policy.screened):
+            for text in intent.examples:
+                ruling = run(self._on_question(text, True, Budget(_PATIENCE_SECONDS)))
+                if ruling.reuse == "never":
+                    log.warning(_BYPASSED_EXAMPLE, text, intent.name, ruling.reason)
+                    break
 
     def rule(self, request: Request, names: Names, budget: Budget) -> Steps[Ruling]:
         check = partial(calls.objection, request, self._policy)
