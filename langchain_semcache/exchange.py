@@ -13,10 +13,10 @@ from langchain_semcache.prompts import request_of
 from langchain_semcache.runs import Lineage, watch_runs
 from semcache_core import Reply, Request, Result, SemanticCache
 from semcache_core.adapting.exchange import Exchange
-from semcache_core.adapting.finishing import Reported
 from semcache_core.adapting.surroundings import Surroundings
 from semcache_core.concurrency.steps import run
 from semcache_core.hints import around
+from semcache_core.policy.finishing import Reported
 
 
 def carried_names(cache: SemanticCache, metadata: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,8 +16,8 @@ from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, Generati
 from pydantic import BaseModel
 
 from semcache_core import Reply, Result
-from semcache_core.adapting.finishing import Reported, reported_finish
 from semcache_core.adapting.replies import match_details, usage_in, with_new_call_ids, without_spend
+from semcache_core.policy.finishing import Reported, reported_finish
 
 
 def to_reply(generations: Sequence[Generation], output_schema: Any) -> tuple[Reply, list[Reported]]:

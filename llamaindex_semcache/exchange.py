@@ -22,10 +22,10 @@ from llamaindex_semcache.nodes import retrieved_within
 from semcache_core import Reply, Request, Result, SemanticCache
 from semcache_core.adapting.conversation import Message, chat_request
 from semcache_core.adapting.exchange import Exchange
-from semcache_core.adapting.finishing import Reported, reported_finish
 from semcache_core.adapting.replies import match_details, usage_in, with_new_call_ids, without_spend
 from semcache_core.adapting.surroundings import Surroundings
 from semcache_core.hints import around
+from semcache_core.policy.finishing import Reported, reported_finish
 
 Response = ChatResponse | CompletionResponse
 # One response, or a stream's last chunks: the very last has the text, any may say why it ended.

@@ -10,8 +10,8 @@ from semcache_core.hints import asking, history_as
 from semcache_core.matching.embedders import Embedder
 from semcache_core.matching.verifiers import LLMJudge
 from semcache_core.measurement.costs import Costs
-from semcache_core.measurement.savings import Price
 from semcache_core.measurement.stats import Stats
+from semcache_core.options import Price
 from semcache_core.policy.options import Intent, Policy
 from semcache_core.request import Reply, Request, Usage
 from semcache_core.results import Event, Result

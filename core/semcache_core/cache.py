@@ -11,18 +11,17 @@ from typing import Any, Self
 from semcache_core.concurrency.steps import arun, run
 from semcache_core.errors import SetupError
 from semcache_core.freshness import Sources
-from semcache_core.matching.setup import Matchers
 from semcache_core.matching.verifiers import LLMJudge
 from semcache_core.measurement.judges import Judge, JudgeFunction
 from semcache_core.measurement.labels import name_labels
-from semcache_core.measurement.savings import Price
 from semcache_core.measurement.tokens import load_vocabularies
 from semcache_core.models.defaults import default_embedder, default_judge
 from semcache_core.models.files import named_folder
 from semcache_core.operations import Operations, reaching_store
-from semcache_core.options import Options, checked_ttl
+from semcache_core.options import Options, Price, checked_ttl
 from semcache_core.path.admission import Admission
 from semcache_core.path.audits import arm_of
+from semcache_core.path.matchers import Matchers
 from semcache_core.path.publishing import publish
 from semcache_core.path.request_path import RequestPath
 from semcache_core.policy.files import load_policy
@@ -180,7 +179,6 @@ class SemanticCache(Operations):
             name_labels(names, details.get("intent"), arm_of(names, self.options)), reported=1
         )
         if details.get("match"):
-            self.path.learner.flush()
             self.rule_on(details["match"], details.get("observation"), same=False)
         else:
             self.invalidate(entry_id=details["entry_id"])

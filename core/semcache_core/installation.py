@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+from semcache_core.display import Displayed
 from semcache_core.errors import SetupError, StoreError
 from semcache_core.models.files import DEBERTA, MINILM, named_folder
 from semcache_core.operations import Operations
-from semcache_core.reports.display import Displayed
 from semcache_core.stores import open_store
 
 _EXTRAS = {
@@ -64,7 +64,7 @@ def doctor(url: str | None = None, *, namespace: str | None = None) -> Diagnosis
             )
             with Operations(opened, time.time) as cache:
                 problems += [
-                    f"Disabled: {'every intent' if name == '*' else name}. Run `semcache enable` here."
+                    f"Disabled: {'every intent' if name == '*' else name}. Run `semcache enable`."
                     for name in cache.disabled()
                 ]
                 problems += opened.hazards()

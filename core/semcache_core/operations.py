@@ -14,16 +14,17 @@ from semcache_core.learning.progress import progress
 from semcache_core.learning.signals import Observation
 from semcache_core.measurement.costs import Costs
 from semcache_core.measurement.live import LiveReport, live_report
-from semcache_core.measurement.samples import SLOTS, Sample, SampleKind, sample_tags
 from semcache_core.measurement.stats import Stats, summarise
 from semcache_core.measurement.tally import Tally
-from semcache_core.path.entries import Entry, block_record, parsed
-from semcache_core.path.switch import OFF, off_flag
 from semcache_core.scoping import checked
+from semcache_core.state.entries import ADOPTED, Entry, block_record, parsed
+from semcache_core.state.samples import SLOTS, Sample, SampleKind, sample_tags
+from semcache_core.state.switch import OFF, off_flag
 from semcache_core.stores.contract import Store, Write
 from semcache_core.stores.queue import settle
 
 M = TypeVar("M", bound=BaseModel)
+_MOST_ADOPTED = 10_000
 
 
 class Operations:
@@ -39,7 +40,14 @@ class Operations:
         if not conditions:
             raise SetupError('Say what to invalidate, as in source="doc:1". For all, call clear().')
         with reaching_store("invalidate"):
-            return self._store.remove(_tags(conditions))
+            tagged = _tags(conditions)
+            adopted = []
+            with suppress(Exception):  # a server that is down keeps the removal from no other
+                adopted = _parsed(Entry, self._store.scan("entry", tagged | ADOPTED, _MOST_ADOPTED))
+            removed = self._store.remove(tagged)
+            for entry in adopted if "source" in conditions else ():
+                self._store.remove(tags({"entry_id": entry.id}))  # its older notes
+            return removed
 
     async def ainvalidate(self, **conditions: object) -> int:
         return await asyncio.to_thread(self.invalidate, **conditions)

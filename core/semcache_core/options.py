@@ -2,18 +2,27 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field, InstanceOf, StringConstraints, TypeAdapter
 from pydantic.dataclasses import dataclass
 
 from semcache_core.errors import SetupError
-from semcache_core.measurement.savings import Price
 from semcache_core.policy.options import STRICT, ErrorBudget, Policy, Seconds, Text
 from semcache_core.results import Event
 
+_Amount = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1, strict=True)]
 checked_ttl: Callable[[object], float | None] = TypeAdapter(Seconds | None).validate_python
+
+
+class Price(NamedTuple):
+    """For a million tokens."""
+
+    input: _Amount
+    output: _Amount
+    cached_input: _Amount | None = None  # read from the provider's prefix cache
+    cache_write: _Amount | None = None  # written to it; as `input` if not given
 
 
 def _one_or_many(value: Any) -> Any:

@@ -1,5 +1,7 @@
 """The cache's promises, on every store, sync and async."""
 
+import asyncio
+
 import pytest
 
 from semcache_core import Intent, Policy, Reply, Request, SetupError, depends_on, scope
@@ -211,3 +213,18 @@ def test_a_person_is_erased_under_either_name(cache, name):
         with scope(**names):
             cache.store(QUESTION, "yes")
     assert (cache.invalidate(**{name: "u1"}), cache.stats().entries) == (2, 1)
+
+
+async def test_callers_who_add_sources_at_once_can_each_invalidate(make, any_store):
+    cache = make(**any_store)
+    for source in "ab":
+        cache.store(QUESTION, "yes")
+        hits = await asyncio.gather(*(cache.alookup(QUESTION, sources=[s]) for s in "ab"))
+        assert all(hit.hit for hit in hits) and cache.invalidate(source=source) == 1
+
+
+def test_an_added_source_reaches_enclosing_answers_and_earlier_samples(cache):
+    cache.store(QUESTION, "yes")
+    assert cache.lookup(PARAPHRASE).hit and cache.samples("match")
+    cache.get_or_call(OTHER, lambda: cache.lookup(QUESTION, sources=["doc"]).answer)
+    assert cache.invalidate(source="doc") == 2 and not cache.samples("match")

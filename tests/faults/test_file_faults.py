@@ -131,3 +131,13 @@ def test_expired_entries_leave_the_file_with_their_bookkeeping(make, on_file, cl
             [],
             [],
         ]
+
+
+def test_invalidate_raises_while_a_long_read_keeps_the_text_in_the_log(make, on_file):
+    cache = make(**on_file)
+    cache.store(QUESTION, "old", sources=["doc"])
+    with closing(sqlite3.connect(on_file["url"], isolation_level=None)) as other:
+        other.executescript("BEGIN; SELECT * FROM records")
+        with pytest.raises(StoreError, match="long read"):
+            cache.invalidate(source="doc")
+    assert not cache.lookup(QUESTION).hit

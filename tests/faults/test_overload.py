@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from uuid import uuid4
 
 import pytest
 from openai import OpenAI
@@ -99,3 +100,19 @@ def test_input_up_to_the_limits_is_cached(make, any_store):
         cache.get_or_call(QUESTION, lambda: answer)
         assert cache.lookup(PARAPHRASE).answer == answer
     assert cache.invalidate(source="1999", groups=1999) == 1
+
+
+async def test_a_burst_while_an_embedder_hangs_leaves_no_backlog(make):
+    hanging, end = [], threading.Event()
+
+    def embedder(text):
+        end.wait(None if hanging else 0.08)
+        return [1.0, 0.0]
+
+    cache = make(embedder=embedder, policy=Policy.unscreened(), timeout=0.25)
+    for hangs in ([], [], [], [True]):
+        hanging[:] = hangs
+        await asyncio.gather(*(cache.alookup(f"What is {uuid4()}?") for _ in range(150)))
+    hanging.clear()
+    recovers(cache)
+    end.set()

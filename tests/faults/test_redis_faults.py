@@ -115,13 +115,19 @@ def test_a_failover_keeps_entries_and_invalidations(make, redis_url):
         assert cache.lookup(OTHER).answer != "old" and cache.invalidate(intent="informational")
 
 
-def test_a_cluster_that_lost_a_server_takes_changes_elsewhere_and_raises(make, redis_url):
+def test_a_cluster_that_lost_a_server_serves_and_invalidates_on_the_others(make, redis_url):
     with redis_cluster() as servers:
         cache = make(url=servers[0].url, timeout=0.5)
         for tenant in range(40):
             with scope(tenant=tenant):
                 cache.store(QUESTION, "old", sources=["doc"])
+        lost = len(servers[1].run("KEYS", "*:record:*"))
         with killed(servers[1]):
+            hits = 0
+            for tenant in [*range(40)] * 3:
+                with scope(tenant=tenant):
+                    hits += cache.lookup(QUESTION).hit
+            assert 0 < hits == 3 * (40 - lost)
             with pytest.raises(StoreError):
                 cache.invalidate(source="doc")
             assert [s.run("KEYS", "*:record:*") for s in servers[::2]] == [[], []]

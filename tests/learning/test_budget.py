@@ -1,6 +1,7 @@
 import json
 import random
 import sqlite3
+import time
 from contextlib import closing
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from semcache_core import Intent, Policy, Request, SemanticCache, review, scope
 from semcache_core.learning.grouping import group_of
 from semcache_core.models.defaults import default_judge
 from tests.adapters.doors import DOORS, read
-from tests.helpers import PARAPHRASE, QUESTION, TRAP
+from tests.helpers import PARAPHRASE, QUESTION, TRAP, python
 from tests.learning.traffic import OPTIONS, TOPICS, embed, questions, send, served, usual
 
 
@@ -192,3 +193,27 @@ def test_rewordings_are_grouped_and_related_answers_kept_apart():
 def test_a_budget_that_is_no_small_share_is_refused(budget):
     with pytest.raises(ValueError, match="error_budget"):
         SemanticCache(error_budget=budget)
+
+
+def test_each_tenant_gets_its_own_share_of_audits(make):
+    cache = make(error_budget=0.01, audit_rate=0.02)
+    for question in [QUESTION, *[PARAPHRASE] * 4]:
+        for tenant in range(5):
+            with scope(tenant=tenant):
+                cache.get_or_call(question, lambda: "Open Security.")
+    cache.invalidate(tenant=0)  # while its lessons are still waiting
+    cache.flush()
+    assert [figures.audits["right"] for figures in cache.stats().by["tenant"].values()] == [1] * 5
+    assert sorted(progress.tenant for progress in cache.stats().learning) == list("1234")
+
+
+def test_learning_is_saved_at_exit(make, on_file):
+    script = f"""
+import sys
+from semcache_core import SemanticCache
+cache = SemanticCache(sys.argv[1], error_budget=0.01, timeout=30)
+for question in {[QUESTION, "What is two-step verification?"]}:
+    cache.get_or_call(question, lambda: question)
+"""
+    python("-c", script, on_file["url"])
+    assert make(**on_file, clock=time.time).stats().learning[0].estimate.labels == 1

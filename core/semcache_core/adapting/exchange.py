@@ -5,14 +5,14 @@ from contextlib import AsyncExitStack, ExitStack
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
-from semcache_core.adapting.finishing import Reported
 from semcache_core.adapting.surroundings import Surroundings
 from semcache_core.cache import SemanticCache
 from semcache_core.concurrency.steps import Steps, arun, call, run
 from semcache_core.errors import SetupError
-from semcache_core.path.turn import Lookup
+from semcache_core.policy.finishing import Reported
 from semcache_core.request import Reply, Request
 from semcache_core.results import Result
+from semcache_core.state.turn import Lookup
 
 A = TypeVar("A")  # the framework's answer
 R = TypeVar("R")  # what its method returns

@@ -13,13 +13,12 @@ from typing import Any
 import click
 from pydantic_core import to_jsonable_python
 
+from semcache_core.display import Displayed, printable
 from semcache_core.errors import StoreError
 from semcache_core.measurement.costs import Costs
 from semcache_core.operations import Operations
 from semcache_core.policy.files import load_policy
 from semcache_core.policy.options import Policy
-from semcache_core.reports.display import Displayed
-from semcache_core.reports.text import printable
 from semcache_core.stores import open_store
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]

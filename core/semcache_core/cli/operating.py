@@ -10,9 +10,10 @@ import click
 from semcache_core.cache import SemanticCache
 from semcache_core.cli import common
 from semcache_core.cli.common import operations, show
+from semcache_core.display import printable
 from semcache_core.offline.review import review
 from semcache_core.offline.warming import warm
-from semcache_core.reports.text import printable, table
+from semcache_core.reports.text import table
 
 _on_a_store = common.together(common.store_options, common.json_option)
 _scope = click.option(

@@ -51,8 +51,6 @@ class Lane(ForkSafe):
     def submit(self, job: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
         with self._changed:
-            while self._jobs and self._jobs[0][0].cancelled():
-                self._jobs.popleft()
             self._jobs.append((future, job))
             if len(self._jobs) > self._idle and self._threads < self._workers + len(self._hung):
                 threading.Thread(
@@ -64,7 +62,10 @@ class Lane(ForkSafe):
 
     def backlog_seconds(self) -> float:
         """How long a new job would wait for its turn."""
-        return len(self._jobs) // self._workers * self._usual_seconds
+        with self._changed:
+            while self._jobs and self._jobs[0][0].cancelled():
+                self._jobs.popleft()
+            return len(self._jobs) // self._workers * self._usual_seconds
 
     def give_up_on(self, future: Future[Any]) -> None:
         """Count a timeout as a failure, and let another thread stand in for a hung one."""

@@ -10,7 +10,7 @@ from semcache_core.learning.drift import ALARM
 from semcache_core.learning.evidence import EVIDENCE_TAGS, Evidence, Label, Step, read_evidence
 from semcache_core.learning.rule import USUAL_CHANGE, Floats, Rule, logistic
 from semcache_core.learning.signals import Observation
-from semcache_core.measurement.rates import Z95
+from semcache_core.rates import Z95
 from semcache_core.stores.contract import Record, Store, Write
 
 LEAST_LABELS = 100
@@ -21,7 +21,11 @@ _CURVE_POINTS = 100
 
 
 def learn(
-    store: Store, observations: Sequence[Observation], now: float, blank: Evidence | None = None
+    store: Store,
+    observations: Sequence[Observation],
+    now: float,
+    blank: Evidence | None = None,
+    ticket: str | None = None,
 ) -> None:
     """Add to what one learner knows. If two processes do so at once, one's batch is lost."""
     learner = observations[0].learner
@@ -41,7 +45,7 @@ def learn(
         Record(name, "note", note.model_dump_json().encode(), tags, now + _KEPT_SECONDS)
         for name, note, tags in notes
     ]
-    store.write([Write(record, snapshot.ticket) for record in records])
+    store.write([Write(record, ticket or snapshot.ticket) for record in records])
 
 
 def fitted(evidence: Evidence) -> Rule:

@@ -1,9 +1,14 @@
 """Learns from each request in the background: places its answer, labels its match, and refits."""
 
+import atexit
+import threading
 import time
+import weakref
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from cachetools import LRUCache
@@ -24,7 +29,7 @@ from semcache_core.vectors import Vector
 
 _MOST_WAITING = 2000  # past this, a request teaches nothing
 _BATCH, _BATCH_SECONDS = 50, 5
-_PATIENCE_SECONDS = 60
+_learners: weakref.WeakSet["Learner"] = weakref.WeakSet()
 
 
 @dataclass
@@ -34,6 +39,7 @@ class Lesson:
     learner: str
     blank: Evidence  # for a learner that has seen nothing yet
     question: str
+    ticket: str | None = None
     neighbours: list[str] = field(default_factory=list)  # their answers
     offered: str = ""
     seen: Observation | None = None  # None if no entry got past the guards
@@ -44,26 +50,36 @@ class Lesson:
     stored: Write | None = None  # of the fresh answer
 
 
+class _Batch(NamedTuple):
+    blank: Evidence
+    ticket: str | None  # its first lesson's, so that an invalidation since then wins
+    observations: list[Observation]
+
+
 class Learner(ForkSafe):
     def __init__(self, store: Store, options: Options) -> None:
         self._store, self._options = store, options
-        self._lane = Lane("learner", 1)
+        self._lane, self._timer = Lane("learner", 1), Lane("learner's timer", 1)
         # For each group, the mean of the questions that got its answer, and their number.
         self._askers: LRUCache[str, tuple[Vector, int]] = LRUCache(2000)
         super().__init__()
+        _learners.add(self)
 
     def _reset(self) -> None:
         self._jobs: set[Future[None]] = set()
-        self._batches: dict[str, tuple[float, Evidence, list[Observation]]] = {}
+        self._lock = threading.Lock()
+        self._batches: dict[str, _Batch] = {}
+        self._scheduled = False
 
     def take(self, lesson: Lesson) -> None:
         if len(self._jobs) < _MOST_WAITING and (lesson.seen or lesson.fresh):
             self._jobs.add(job := self._lane.submit(partial(self._study, lesson)))
             job.add_done_callback(self._jobs.discard)
 
-    def flush(self) -> None:
-        if self._jobs or self._batches:
-            wait([self._lane.submit(partial(self._refit, 0))], _PATIENCE_SECONDS)
+    def flush(self, patience: float = 60) -> None:
+        wait(self._jobs.copy(), patience)
+        for learner in self._batches.copy():
+            self._refit(learner)
 
     def _study(self, lesson: Lesson) -> None:
         seen = lesson.seen or Observation(
@@ -72,11 +88,16 @@ class Learner(ForkSafe):
         judge = default_judge(self._options.models)
         if judge and lesson.fresh.strip() and not has_secret(lesson.fresh):
             seen = self._labelled(seen, lesson, judge)
-        since, _, batch = self._batches.get(lesson.learner, (time.monotonic(), None, []))
-        self._batches[lesson.learner] = since, lesson.blank, [*batch, seen]
-        if len(batch) + 1 >= _BATCH or (seen.wrong and lesson.audited):
-            self._fit(lesson.learner)
-        self._refit(_BATCH_SECONDS)
+        with self._lock:
+            batch = self._batches.setdefault(
+                lesson.learner, _Batch(lesson.blank, lesson.ticket, [])
+            )
+            batch.observations.append(seen)
+        if len(batch.observations) >= _BATCH or (seen.wrong and lesson.audited):
+            self._refit(lesson.learner)
+        elif not self._scheduled:
+            self._scheduled = True
+            self._timer.submit(self._flush_soon)
 
     def _labelled(self, seen: Observation, lesson: Lesson, judge: Agreement) -> Observation:
         keys = {
@@ -88,7 +109,7 @@ class Learner(ForkSafe):
         group = group_of(lesson.fresh, own, lesson.neighbours, groups, judge)
         group = groups[lesson.fresh] = group or f"{time.time_ns() // 1000:016x}"
         if lesson.stored:
-            entry, ticket, _ = lesson.stored
+            entry, ticket = lesson.stored[:2]
             note = Record(keys[lesson.fresh], "note", group.encode(), entry.tags, entry.expires_at)
             self._store.write([Write(note, ticket)])
         offered = groups.get(lesson.offered, "")
@@ -106,12 +127,18 @@ class Learner(ForkSafe):
         self._askers[group] = mean + (question - mean) / (count + 1), count + 1
         return float(1 - mean @ question) if count else None
 
-    def _refit(self, older_than: float) -> None:
-        while oldest := next(iter(self._batches), None):
-            if time.monotonic() - self._batches[oldest][0] < older_than:
-                break
-            self._fit(oldest)
+    def _flush_soon(self) -> None:
+        time.sleep(_BATCH_SECONDS)
+        self._scheduled = False
+        self.flush(0)
 
-    def _fit(self, learner: str) -> None:
-        _, blank, batch = self._batches.pop(learner)
-        learn(self._store, batch, self._options.clock(), blank)
+    def _refit(self, learner: str) -> None:
+        with self._lock, suppress(Exception):  # a store that is down loses this batch
+            blank, ticket, observations = self._batches.pop(learner)
+            learn(self._store, observations, self._options.clock(), blank, ticket)
+
+
+@atexit.register
+def _flush_all() -> None:
+    for learner in list(_learners):
+        learner.flush(_BATCH_SECONDS)

@@ -6,8 +6,8 @@ from collections import Counter, deque
 from cachetools import LRUCache
 
 from semcache_core.digests import digest
-from semcache_core.path.turn import Lookup
 from semcache_core.scoping import partitioning
+from semcache_core.state.turn import Lookup
 
 log = logging.getLogger("semcache")
 _ENOUGH_REQUESTS, _NEARLY_ALL = 20, 0.9

@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from statistics import fmean, variance
 
-from semcache_core.measurement.rates import rate
-from semcache_core.path.turn import Lookup
+from semcache_core.rates import rate
 from semcache_core.results import Alert, AlertKind, Verdict
+from semcache_core.state.turn import Lookup
 
 _BLOCK, _SIGMAS = 200, 4
 _QUIET_SECONDS = 60  # between two alerts of one kind

@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
-from semcache_core.measurement.rates import Rate, rate
 from semcache_core.measurement.stats import Figures
+from semcache_core.rates import Rate, rate
 
 _Cost = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 

@@ -3,8 +3,8 @@
 from bisect import bisect
 from collections.abc import Mapping
 
-from semcache_core.path.turn import Lookup
 from semcache_core.policy.screen import NOT_ENGLISH
+from semcache_core.state.turn import Lookup
 
 AGES = ("under 1 min", "1 to 10 min", "10 to 60 min", "1 to 24 h", "over 24 h")
 DISTANCE_STEP = 0.05

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from semcache_core.measurement.costs import ASSUMED, Costs, Payoff, payoff
-from semcache_core.measurement.samples import Sample
 from semcache_core.measurement.stats import Stats
+from semcache_core.state.samples import Sample
 
 WORST = 20
 

@@ -15,9 +15,9 @@ from semcache_core.measurement.rephrasing import Rephrasing
 from semcache_core.measurement.savings import Saving
 from semcache_core.measurement.tally import Tally
 from semcache_core.options import Options
-from semcache_core.path.turn import Lookup
 from semcache_core.request import Usage
 from semcache_core.results import Alert, Event, Result, Verdict
+from semcache_core.state.turn import Lookup
 
 T = TypeVar("T")
 

@@ -6,8 +6,8 @@ from cachetools import TTLCache
 
 from semcache_core.digests import digest
 from semcache_core.matching.wording import trim
-from semcache_core.path.turn import Lookup
 from semcache_core.scoping import person
+from semcache_core.state.turn import Lookup
 from semcache_core.vectors import Vector, distance
 
 _SECONDS, _SAME_SUBJECT = 120, 0.45

@@ -1,22 +1,9 @@
 """What each tier saved, in tokens and at the user's prices."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, NamedTuple
 
-from pydantic import Field
-
+from semcache_core.options import Price
 from semcache_core.request import Usage
-
-_Amount = Annotated[float, Field(ge=0)]
-
-
-class Price(NamedTuple):
-    """For a million tokens."""
-
-    input: _Amount
-    output: _Amount
-    cached_input: _Amount | None = None  # read from the provider's prefix cache
-    cache_write: _Amount | None = None  # written to it; as `input` if not given
 
 
 @dataclass(frozen=True)

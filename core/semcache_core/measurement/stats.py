@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from semcache_core.display import Displayed
 from semcache_core.learning.progress import Progress
-from semcache_core.measurement.rates import Z95, Rate, rate
 from semcache_core.measurement.savings import Saving
 from semcache_core.measurement.tally import Counts
-from semcache_core.reports.display import Displayed
+from semcache_core.rates import Z95, Rate, rate
 
 DIMENSIONS = ("intent", "language", "tenant", "age", "distance")
 TIERS = ("exact", "semantic", "prefix")

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from semcache_core.display import Displayed
 from semcache_core.errors import SetupError
 from semcache_core.matching.embedders import Embedder
 from semcache_core.matching.verifiers import Verifier
 from semcache_core.measurement.costs import ASSUMED, Costs, Payoff, payoff
-from semcache_core.measurement.rates import Rate
 from semcache_core.models.defaults import default_embedder, default_verifier
 from semcache_core.models.files import named_folder
 from semcache_core.offline.evidence import Evidence
@@ -30,7 +30,7 @@ from semcache_core.offline.sweep import DEFAULT, Scores
 from semcache_core.offline.trial import Measured, Trial
 from semcache_core.policy.files import save_policy
 from semcache_core.policy.options import Policy
-from semcache_core.reports.display import Displayed
+from semcache_core.rates import Rate
 
 
 @dataclass(frozen=True, repr=False)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from semcache_core.cache import SemanticCache
-from semcache_core.reports.display import Displayed
+from semcache_core.display import Displayed
 from semcache_core.request import Request
 from semcache_core.results import Outcome
 

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from semcache_core.cache import SemanticCache
+from semcache_core.display import Displayed
 from semcache_core.measurement.costs import ASSUMED, Costs, Payoff, payoff
 from semcache_core.measurement.judges import Judge
 from semcache_core.measurement.live import WORST
-from semcache_core.measurement.rates import Rate, rate
 from semcache_core.measurement.stats import Figures, figures_of
 from semcache_core.models.defaults import FAR
 from semcache_core.offline.evidence import Evidence, Match, Point, spread
-from semcache_core.reports.display import Displayed
+from semcache_core.rates import Rate, rate
 from semcache_core.request import Request
 from semcache_core.results import Result
 from semcache_core.scoping import scope

@@ -10,13 +10,12 @@ from typing import Literal
 
 import click
 
+from semcache_core.display import Displayed, printable
 from semcache_core.errors import SetupError
-from semcache_core.measurement.rates import Rate, rate
-from semcache_core.measurement.samples import Sample, SampleKind
 from semcache_core.offline.pairs import read_pairs
 from semcache_core.operations import Operations
-from semcache_core.reports.display import Displayed
-from semcache_core.reports.text import printable
+from semcache_core.rates import Rate, rate
+from semcache_core.state.samples import Sample, SampleKind
 
 Choice = Literal["same", "different", "skip", "quit"]
 _KEYS: dict[str, Choice] = {"y": "same", "n": "different", "s": "skip", "q": "quit"}

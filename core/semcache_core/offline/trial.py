@@ -9,7 +9,6 @@ import numpy as np
 
 from semcache_core.matching.wording import canonical
 from semcache_core.measurement.live import WORST
-from semcache_core.measurement.rates import Z95, Rate, rate
 from semcache_core.measurement.stats import Figures, figures_of
 from semcache_core.offline.evidence import Evidence, Match, Point, spread
 from semcache_core.offline.pairs import (
@@ -18,6 +17,7 @@ from semcache_core.offline.pairs import (
 )
 from semcache_core.offline.sweep import CONFIDENCES, Mask, Scores, Setting
 from semcache_core.policy.options import DEFAULT_INTENT, Intent, Policy
+from semcache_core.rates import Z95, Rate, rate
 
 _FOLDS, _LEAST_PARAPHRASES, _EXAMPLES = 5, 30, 50
 _USEFUL = 0.3  # of paraphrases

@@ -10,10 +10,10 @@ from typing import Any
 from tqdm import tqdm
 
 from semcache_core.cache import SemanticCache
+from semcache_core.display import Displayed
 from semcache_core.errors import SetupError
 from semcache_core.matching.wording import canonical
 from semcache_core.offline.replay import QUESTION
-from semcache_core.reports.display import Displayed
 from semcache_core.tables import Row, read_rows
 
 _NAMES = ("tenant", "user", "locale", "language", "plan")

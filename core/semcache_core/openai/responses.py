@@ -9,8 +9,8 @@ from typing import Any
 from uuid import uuid4
 
 from semcache_core.adapting.conversation import Message, chat_request
-from semcache_core.adapting.finishing import Reported, reported_finish
 from semcache_core.adapting.replies import with_new_call_ids
+from semcache_core.policy.finishing import Reported, reported_finish
 from semcache_core.request import Reply, Request
 
 Json = dict[str, Any]

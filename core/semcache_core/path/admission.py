@@ -11,16 +11,16 @@ from semcache_core.errors import Bypass
 from semcache_core.freshness import Versions, tags
 from semcache_core.learning.evidence import Evidence
 from semcache_core.learning.learner import Lesson
-from semcache_core.matching.setup import Matchers
 from semcache_core.models.files import JUDGE_TUNING, fingerprint
 from semcache_core.options import Options
-from semcache_core.path.address import Space, request_names, scope_digest
 from semcache_core.path.audits import arm_of
-from semcache_core.path.turn import Turn
+from semcache_core.path.matchers import Matchers
 from semcache_core.policy.limits import check_size
 from semcache_core.policy.screen import Screen
 from semcache_core.request import Request
 from semcache_core.scoping import home, partitioning, scope_may_be_lost
+from semcache_core.state.address import Space, request_names, scope_digest
+from semcache_core.state.turn import Turn
 
 
 @dataclass(frozen=True)

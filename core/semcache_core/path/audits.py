@@ -1,25 +1,27 @@
-"""Checks hits against fresh answers: a sample of them, or in shadow mode every one."""
+"""Checks matches against fresh answers: a sample of hits, or in shadow mode every one."""
 
 import asyncio
 import contextvars
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future, wait
 from functools import partial
 
 from semcache_core.concurrency.forks import ForkSafe
 from semcache_core.concurrency.lanes import Lane, enter_cache
+from semcache_core.concurrency.memo import Memo
 from semcache_core.concurrency.steps import Steps, arun, current_task, run
 from semcache_core.digests import digest
+from semcache_core.learning.learner import Learner
 from semcache_core.measurement.judges import Judge
 from semcache_core.measurement.recorder import Recorder
-from semcache_core.measurement.samples import sample_record
 from semcache_core.options import Options
-from semcache_core.path.entries import block_record
-from semcache_core.path.turn import Lookup, Turn
 from semcache_core.policy.gate import spoken
 from semcache_core.request import Reply
-from semcache_core.results import ArmName, Result, Verdict
+from semcache_core.results import ArmName, Result
 from semcache_core.scoping import person
+from semcache_core.state.entries import block_record
+from semcache_core.state.samples import sample_record
+from semcache_core.state.turn import Lookup, Turn
 from semcache_core.stores.contract import Store, Write
 
 _MOST_WAITING = 256  # past this, a check is counted as skipped
@@ -37,9 +39,10 @@ def arm_of(names: Mapping[str, object], options: Options) -> ArmName | None:
 
 class Audits(ForkSafe):
     def __init__(self, store: Store, judge: Judge, recorder: Recorder, options: Options) -> None:
+        self.learner = Learner(store, options)
         self._store, self._judge, self._recorder, self._options = store, judge, recorder, options
         self._asking, self._judging = Lane("audited model", 8), Lane("judge", 1)
-        self._owed = 0.0  # audits
+        self._owed: Memo[str | None, float] = Memo(100_000)  # audits, for each learner
         super().__init__()
 
     def _reset(self) -> None:
@@ -79,7 +82,7 @@ class Audits(ForkSafe):
             except asyncio.CancelledError:  # the caller's event loop has ended
                 self._recorder.audited(lookup, "skipped", exact=False)
                 raise
-            self.compare(lookup, reply)
+            self._compare(lookup, reply)
 
         if self._overloaded(lookup):
             return
@@ -89,23 +92,30 @@ class Audits(ForkSafe):
         else:
             self._track(self._asking.submit(partial(contextvars.copy_context().run, run, steps())))
 
-    def compare(
-        self, lookup: Lookup, reply: Reply, then: Callable[[Verdict], None] = lambda verdict: None
-    ) -> None:
+    def learn_from(self, lookup: Lookup, reply: Reply) -> None:
+        """Compare a fresh answer with the match that was withheld, or that was refused."""
+        if (turn := lookup.turn) and turn.lesson:
+            turn.lesson.fresh = spoken(reply)
+        if turn and turn.withheld:
+            self._compare(lookup, reply)
+        elif turn and turn.lesson:
+            self.learner.take(turn.lesson)
+
+    def _compare(self, lookup: Lookup, reply: Reply) -> None:
         if not self._overloaded(lookup):
-            fresh = spoken(reply)
-            self._track(self._judging.submit(lambda: then(self._settle(lookup, fresh))))
+            self._track(self._judging.submit(partial(self._settle, lookup, spoken(reply))))
 
     def wait(self) -> None:
         for _ in ("asking", "judging"):
             wait(self._futures.copy(), _PATIENCE_SECONDS)
+        self.learner.flush()
 
     async def wait_for_tasks(self) -> None:
         loop = asyncio.get_running_loop()
         if tasks := [task for task in self._tasks.copy() if task.get_loop() is loop]:
             await asyncio.wait(tasks, timeout=_PATIENCE_SECONDS)
 
-    def _settle(self, lookup: Lookup, fresh: str) -> Verdict:
+    def _settle(self, lookup: Lookup, fresh: str) -> None:
         turn = lookup.turn
         assert turn and turn.served
         hit = turn.withheld or lookup.result
@@ -115,20 +125,25 @@ class Audits(ForkSafe):
             else "cannot_tell"
         )
         self._recorder.audited(lookup, verdict, exact=hit.outcome == "exact")
+        if lesson := turn.lesson:
+            own = {} if self._judge.is_default else {"right": False, "wrong": True}
+            lesson.audited, lesson.wrong = True, own.get(verdict)
+            self.learner.take(lesson)
         if verdict == "wrong" and hit.outcome == "semantic" and hit.match:
             block = block_record(hit.match, self._options.clock())
             found = sample_record(
                 turn, turn.served, "found wrong", hit.distance or 0, "an audit disagreed"
             )
             self._store.write([Write(block), *[Write(found, turn.ticket)] * bool(turn.ticket)])
-        return verdict
 
     def _due(self, turn: Turn) -> bool:
         """Evenly spaced, so at 2% the fiftieth, and never a demonstration's first."""
-        share = self._options.audit_rate
-        self._owed += max(share, turn.lesson.audit_rate) if share and turn.lesson else share
-        due = self._owed > 1 - 1e-9
-        self._owed -= due
+        share, learner = self._options.audit_rate, None
+        if share and turn.lesson:
+            share, learner = max(share, turn.lesson.audit_rate), turn.lesson.learner
+        owed = (self._owed.get(learner) or 0) + share
+        due = owed > 1 - 1e-9
+        self._owed.put(learner, owed - due)
         return due
 
     def _overloaded(self, lookup: Lookup) -> bool:

@@ -10,8 +10,8 @@ from semcache_core.concurrency.steps import Steps
 from semcache_core.digests import beside
 from semcache_core.freshness import tags
 from semcache_core.options import Options
-from semcache_core.path.turn import Turn
 from semcache_core.scoping import current_names, home
+from semcache_core.state.turn import Turn
 from semcache_core.stores.access import Access
 from semcache_core.stores.contract import Record, Write
 

@@ -6,15 +6,15 @@ from semcache_core.concurrency.budget import Budget
 from semcache_core.concurrency.steps import Steps
 from semcache_core.errors import Bypass, SetupError
 from semcache_core.freshness import Sources, current_sources
-from semcache_core.path.address import Space, public_flag
 from semcache_core.path.admission import Admission
-from semcache_core.path.turn import Turn
 from semcache_core.path.writer import Writer
 from semcache_core.policy.options import DEFAULT_INTENT, Intent
 from semcache_core.policy.screen import MAX_QUESTION_CHARACTERS
 from semcache_core.policy.sensitive import has_secret
 from semcache_core.request import Reply, Request
 from semcache_core.scoping import LABEL, Names, current_names
+from semcache_core.state.address import Space, public_flag
+from semcache_core.state.turn import Turn
 from semcache_core.stores.contract import Store
 
 log = logging.getLogger("semcache")

@@ -10,12 +10,12 @@ from semcache_core.learning.choice import choose
 from semcache_core.learning.rule import group_key, read_rule
 from semcache_core.learning.signals import NEIGHBOURS
 from semcache_core.matching.matcher import CANDIDATES, MATCHES
-from semcache_core.measurement.samples import SampleKind, sample_record
-from semcache_core.path.address import public_spaces
-from semcache_core.path.entries import Entry, Wording, parsed
-from semcache_core.path.switch import DISABLED
 from semcache_core.path.view import View
 from semcache_core.results import Candidate, Outcome, Result
+from semcache_core.state.address import public_spaces
+from semcache_core.state.entries import Entry, Wording, parsed
+from semcache_core.state.samples import SampleKind, sample_record
+from semcache_core.state.switch import DISABLED
 from semcache_core.stores.contract import Record, Snapshot
 
 _NOTHING = "nothing is stored for this question in this scope"
@@ -85,6 +85,7 @@ class Reader:
         """Let what was learned have the last word on the candidate that got past the guards."""
         turn, lesson = self._turn, self._turn.lesson
         assert lesson
+        lesson.ticket = turn.ticket
         lesson.neighbours = [entry.text for entry, _ in found]
         keys = [group_key(lesson.learner, text) for text in lesson.neighbours]
         notes = (yield from self._view.read([lesson.learner, *keys])).bodies

@@ -6,31 +6,28 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from semcache_core import freshness
-from semcache_core.adapting.finishing import Finishes
 from semcache_core.concurrency.budget import Budget
-from semcache_core.concurrency.claims import Claims
 from semcache_core.concurrency.closures import frozen
-from semcache_core.concurrency.flights import Flights, Lease
 from semcache_core.concurrency.steps import Steps, call
 from semcache_core.errors import Bypass, Fault
 from semcache_core.freshness import Sources, Versions
 from semcache_core.hints import with_hints
-from semcache_core.learning.learner import Learner
 from semcache_core.measurement.judges import Judge
 from semcache_core.measurement.recorder import Recorder
 from semcache_core.measurement.tally import Tally
 from semcache_core.path.admission import Admission
 from semcache_core.path.audits import Audits, arm_of
+from semcache_core.path.leading import Leading
 from semcache_core.path.notes import Notes
 from semcache_core.path.reader import Reader
 from semcache_core.path.tickets import Tickets
-from semcache_core.path.turn import Lookup, Turn
 from semcache_core.path.view import View
 from semcache_core.path.writer import Writer
-from semcache_core.policy.gate import spoken
+from semcache_core.policy.finishing import Finishes
 from semcache_core.request import Reply, Request, Usage
-from semcache_core.results import Result, Verdict
+from semcache_core.results import Result
 from semcache_core.scoping import current_names
+from semcache_core.state.turn import Lookup, Turn
 from semcache_core.stores.access import Access
 from semcache_core.stores.contract import Kind, Store
 
@@ -40,18 +37,16 @@ Restore = Callable[[Any], Any]
 
 class RequestPath:
     def __init__(self, store: Store, admission: Admission, tally: Tally, judge: Judge) -> None:
-        self._admission, self._judge = admission, judge
+        self._admission = admission
         self._options = options = admission.options
-        self._access = Access(store)
-        self._flights = Flights(options.flight_timeout)
-        self._claims = Claims(store, options.timeout) if store.shared else None
+        self._access = Access(store, options.timeout)
+        self._leading = Leading(self._access, options.flight_timeout)
         self._tickets = Tickets()
         self.recorder = Recorder(tally, options)
         self.writer = Writer(self._access, options, self.recorder.not_stored)
         self.notes = Notes(self._access, options)
         self.finishes = Finishes()
         self.audits = Audits(store, judge, self.recorder, options)
-        self.learner = Learner(store, options)
 
     def get_or_call(
         self, question: str | Request, ask: Callable[[], Any], sources: Sources, ttl: float | None
@@ -101,7 +96,7 @@ class RequestPath:
                     turn.sources = {**turn.sources, **(sources or {})}
                     seconds = time.monotonic() - lookup.ended
                     result = yield from self._write(turn, reply, result, ttl, seconds)
-                self._learn_from(lookup, reply)
+                self.audits.learn_from(lookup, reply)
         finally:
             self._close(lookup, result, reply.usage)
         return result
@@ -136,7 +131,7 @@ class RequestPath:
         earlier = self._tickets.restore(turn)
         result = Result("miss", turn.reusable_because, reply.answer, intent=turn.intent_name)
         if earlier and earlier.turn and not earlier.turn.stores_answer:
-            self._learn_from(earlier, reply)
+            self.audits.learn_from(earlier, reply)
             return replace(result, not_stored_because=earlier.result.reason)
         looked_up = earlier.turn if earlier else None
         turn.lesson = looked_up.lesson if looked_up else self._admission.lesson_for(turn)
@@ -145,7 +140,7 @@ class RequestPath:
         except Fault as fault:  # with a ticket but no vector, exact hits are still possible
             result = replace(result, reason=self._turned_away(fault).reason)
         result = yield from self._write(turn, reply, result, ttl, None)
-        self._learn_from(earlier or Lookup(request, turn.names, result, turn, 0), reply)
+        self.audits.learn_from(earlier or Lookup(request, turn.names, result, turn, 0), reply)
         return result
 
     def explain(self, question: str | Request, sources: Sources) -> Steps[Result]:
@@ -167,9 +162,8 @@ class RequestPath:
         yield from self.failing_open(self._access.remove(tags, Budget(self._options.timeout)))
 
     def flush(self) -> None:
-        self._access.queue.flush()
+        self._access.flush()
         self.audits.wait()
-        self.learner.flush()
 
     def failing_open(self, steps: Steps[T]) -> Steps[T | None]:
         """Keep a fault from reaching the application."""
@@ -201,12 +195,12 @@ class RequestPath:
             lead = lead and turn.arm != "control"
             result = yield from reader.exact()
             if result.outcome == "miss" and lead:
-                turn.lease = yield from self._flights.join(turn.key)
+                yield from self._leading.in_process(turn)
                 result = result if turn.lease else (yield from reader.exact())
             if result.outcome == "miss":
                 result = yield from reader.semantic(remember=remember)
             if result.outcome == "miss" and turn.lease:
-                yield from self._claim(turn, turn.lease)
+                yield from self._leading.in_fleet(turn)
                 again = yield from reader.exact()  # an identical request may just have ended
                 result = result if again.outcome == "miss" else again
             if result.hit and remember:
@@ -214,7 +208,7 @@ class RequestPath:
         except Exception as error:
             result = replace(self._turned_away(error), intent=turn.intent_name if turn else None)
         except BaseException:
-            self._release(turn)
+            self._leading.release(turn)
             raise
         names = turn.names if turn else {**request.names, **current_names()}
         if arm := arm_of(names, self._options):
@@ -222,29 +216,6 @@ class RequestPath:
         if turn and turn.estimate:
             result = replace(result, estimate=turn.estimate, observation=turn.observation)
         return Lookup(request, names, result, turn, time.monotonic() - started)
-
-    def _claim(self, turn: Turn, lease: Lease) -> Steps[None]:
-        if self._claims:
-            turn.unclaim = yield from self._claims.join(
-                turn.key, lease.ends, turn.budget, may_wait=self._flights.is_only(lease)
-            )
-
-    def _learn_from(self, lookup: Lookup, reply: Reply) -> None:
-        """Compare a fresh answer with the match that was withheld, or that was refused."""
-        assert lookup.turn
-        lesson, withheld = lookup.turn.lesson, lookup.turn.withheld is not None
-
-        def teach(verdict: Verdict = "cannot_tell") -> None:
-            if lesson:
-                lesson.fresh, lesson.audited = spoken(reply), withheld
-                if not self._judge.is_default:
-                    lesson.wrong = {"right": False, "wrong": True}.get(verdict)
-                self.learner.take(lesson)
-
-        if withheld:
-            self.audits.compare(lookup, reply, teach)
-        else:
-            teach()
 
     def _tried(
         self, lookup: Lookup, *, calls_model: bool = False, in_background: bool = False
@@ -279,21 +250,12 @@ class RequestPath:
         return Result("miss", reason)
 
     def _close(self, lookup: Lookup, result: Result, spent: Usage | None = None) -> None:
-        self._release(lookup.turn)
+        self._leading.release(lookup.turn)
         if turn := lookup.turn:
-            freshness.report(turn.served.sources if turn.served else turn.sources)
+            freshness.report({**turn.sources, **(turn.served.sources if turn.served else {})})
             if result.hit and turn.lesson:
-                self.learner.take(turn.lesson)
+                self.audits.learner.take(turn.lesson)
         self.recorder.record(lookup, result, spent)
-
-    def _release(self, turn: Turn | None) -> None:
-        if turn and turn.lease:
-            self._flights.release(turn.lease)
-        if turn and (unclaim := turn.unclaim):
-            if turn.written:  # other processes read only what has landed
-                turn.written.add_done_callback(lambda _: unclaim())
-            else:
-                unclaim()
 
 
 def _unpack(question: str | Request, sources: Sources) -> tuple[Request, Versions]:

@@ -3,7 +3,7 @@
 from contextvars import ContextVar
 from uuid import uuid4
 
-from semcache_core.path.turn import Lookup, Turn
+from semcache_core.state.turn import Lookup, Turn
 
 _missed: ContextVar[tuple[tuple[str, Lookup], ...]] = ContextVar("semcache_missed", default=())
 _REMEMBERED = 256

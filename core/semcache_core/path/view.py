@@ -8,10 +8,10 @@ from typing import TypeVar
 from semcache_core.concurrency.steps import Steps
 from semcache_core.errors import Fault
 from semcache_core.freshness import outdated
-from semcache_core.path.address import Space
-from semcache_core.path.entries import Entry, parsed
-from semcache_core.path.switch import DISABLED, off_flags
-from semcache_core.path.turn import Turn
+from semcache_core.state.address import Space
+from semcache_core.state.entries import Entry, parsed
+from semcache_core.state.switch import DISABLED, off_flags
+from semcache_core.state.turn import Turn
 from semcache_core.stores.access import Access
 from semcache_core.stores.contract import Record, Snapshot, Write
 
@@ -45,7 +45,7 @@ class View:
     def keep(self, note: Record) -> None:
         if self.turn.ticket:
             with suppress(Fault):  # the lookup stands without it
-                self._access.queue.put(Write(note, self.turn.ticket))
+                self._access.put(Write(note, self.turn.ticket))
 
     def disabled(self) -> bool:
         return bool(self._flags & off_flags(self.turn.intent_name))

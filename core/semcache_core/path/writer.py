@@ -12,16 +12,17 @@ from semcache_core.errors import Bypass, Fault
 from semcache_core.matching.wording import trim
 from semcache_core.measurement import tokens
 from semcache_core.options import Options
-from semcache_core.path.entries import Entry
-from semcache_core.path.switch import off_flags
-from semcache_core.path.turn import Turn
 from semcache_core.policy import gate
 from semcache_core.policy.limits import MAX_SOURCES, scanned
 from semcache_core.request import Reply, strings_in
+from semcache_core.state.entries import Entry, parsed
+from semcache_core.state.switch import off_flags
+from semcache_core.state.turn import Turn
 from semcache_core.stores.access import Access
 from semcache_core.stores.contract import Record, Write
 from semcache_core.vectors import Vector
 
+_ADOPTIONS = 5  # tries
 _OVERTAKEN = "the cache is disabled, or was invalidated while the answer was made"
 
 
@@ -46,12 +47,13 @@ class Writer:
         compose = partial(self._composed, turn, reply, ttl, seconds or 0.0)
         entry, write = yield from scanned(texts, compose, budget)
         if seconds is None:
-            yield from self._put(write, budget)
+            if not (yield from self._access.write(write, budget)):
+                raise Bypass(_OVERTAKEN)
         else:
-            turn.written = self._access.queue.put(write)
+            turn.written = self._access.put(write)
             turn.written.add_done_callback(self._report_loss)
         if turn.lesson:
-            turn.lesson.stored = write
+            turn.lesson.stored, turn.lesson.ticket = write, turn.ticket
         return entry
 
     def adopt_sources(self, turn: Turn) -> Steps[None]:
@@ -59,13 +61,21 @@ class Writer:
         entry = turn.served
         if not entry or turn.sources.keys() <= entry.sources.keys() or entry.space != turn.space.id:
             return
-        if len(sources := {**turn.sources, **entry.sources}) > MAX_SOURCES:
-            raise Fault("the stored answer has too many sources")
         vector = None
         if turn.matcher and entry.by_meaning:
             vector = yield from turn.matcher.embedder.embed(trim(entry.question), turn.budget)
-        adopted = entry.model_copy(update={"sources": sources})
-        yield from self._put(_as_write(turn, adopted, vector), turn.budget)
+        for _ in range(_ADOPTIONS):  # another caller may be adding theirs
+            body = (yield from self._access.read([entry.key], turn.budget)).bodies.get(entry.key)
+            if not (latest := parsed(Entry, body)) or latest.id != entry.id:
+                break
+            if len(sources := {**turn.sources, **latest.sources}) > MAX_SOURCES:
+                raise Fault("the stored answer has too many sources")
+            turn.served = latest.model_copy(update={"sources": sources, "adopted": True})
+            write = _as_write(turn, turn.served, vector)._replace(replacing=body)
+            if (yield from self._access.write(write, turn.budget)):
+                return
+        turn.served = None
+        raise Fault("the stored answer changed during the lookup")
 
     def _composed(
         self, turn: Turn, reply: Reply, ttl: float | None, seconds: float
@@ -99,10 +109,6 @@ class Writer:
             + (ttl or (min(usual, policy.no_result_ttl) if reply.no_result else usual)),
         )
         return entry, _as_write(turn, entry, turn.vector)
-
-    def _put(self, write: Write, budget: Budget) -> Steps[None]:
-        if not (yield from self._access.write(write, budget)):
-            raise Bypass(_OVERTAKEN)
 
     def _report_loss(self, taken: Future[bool]) -> None:
         if taken.exception() or not taken.result():

@@ -7,12 +7,12 @@ from functools import singledispatch
 
 from semcache_core.measurement.labels import AGES, DISTANCE_STEP
 from semcache_core.measurement.live import LiveReport, live_report
-from semcache_core.measurement.rates import shown
 from semcache_core.measurement.stats import Mean, Stats
 from semcache_core.offline.calibration import Calibration
 from semcache_core.offline.evidence import Evidence, Match, Point
 from semcache_core.offline.replay import Replay
 from semcache_core.offline.trial import Measured
+from semcache_core.rates import shown
 from semcache_core.reports import sections
 from semcache_core.reports.model import Report, Section
 

@@ -5,9 +5,9 @@ from itertools import accumulate
 
 from semcache_core.learning.progress import Progress
 from semcache_core.measurement.costs import ASSUMED, Costs, Payoff
-from semcache_core.measurement.rates import Rate, shown
 from semcache_core.measurement.stats import Figures
 from semcache_core.offline.evidence import Evidence, Point
+from semcache_core.rates import Rate, shown
 from semcache_core.reports.model import Plot, Section
 
 

@@ -5,14 +5,10 @@ from collections.abc import Sequence
 
 from tabulate import tabulate
 
+from semcache_core.display import printable
 from semcache_core.reports.model import Report
 
 _WIDEST = 70
-
-
-def printable(value: object) -> str:
-    """Users' text must not move the cursor or colour the screen."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
 
 
 def table(rows: Sequence[Sequence[object]], head: Sequence[str] = ()) -> str:

@@ -1,42 +1,72 @@
 """How a request reaches the store: never waiting past its budget, and seeing its own writes."""
 
 from collections.abc import Collection, Sequence
+from concurrent.futures import Future
 from functools import partial
+from typing import NamedTuple
 
 from semcache_core.concurrency.budget import Budget
 from semcache_core.concurrency.lanes import Lane
 from semcache_core.concurrency.steps import Steps
 from semcache_core.errors import Fault
+from semcache_core.stores.claims import Claims
 from semcache_core.stores.contract import Neighbour, Snapshot, Store, Write
-from semcache_core.stores.queue import WriteQueue, landed
+from semcache_core.stores.queue import WriteQueue, landed, settle
 from semcache_core.vectors import Vector
 
 
+class _Part(NamedTuple):
+    """Each has its own breaker: a full store can still be read, and so can other shards."""
+
+    reads: Lane
+    writes: WriteQueue
+    claims: Claims
+
+
 class Access:
-    def __init__(self, store: Store) -> None:
-        self.store, self.queue = store, WriteQueue(store)
-        self._lane = Lane("store", store.concurrency)
+    def __init__(self, store: Store, timeout: float) -> None:
+        self._store, self._timeout = store, timeout
+        self._parts: dict[str, _Part] = {}
 
     def read(self, keys: Sequence[str], budget: Budget) -> Steps[Snapshot]:
         yield from landed(keys, budget)
-        return (yield from budget.spend(self._lane, partial(self.store.read, keys)))
+        return (yield from budget.spend(self._part(keys[0]).reads, partial(self._store.read, keys)))
 
     def nearest(
         self, partitions: Sequence[str], vector: Vector, count: int, budget: Budget
     ) -> Steps[list[Neighbour]]:
         yield from landed(partitions, budget)
-        search = partial(self.store.nearest, partitions, vector, count)
-        return (yield from budget.spend(self._lane, search))
+        search = partial(self._store.nearest, partitions, vector, count)
+        return (yield from budget.spend(self._part(partitions[0]).reads, search))
+
+    def put(self, write: Write) -> Future[bool]:
+        """Queue it. The future says whether the store took it."""
+        return self._part(write.record.key).writes.put(write)
 
     def write(self, write: Write, budget: Budget) -> Steps[bool]:
-        """Wait until the store has taken it, or refused."""
-        if not (yield from budget.wait_for(taken := self.queue.put(write))):
+        if not (yield from budget.wait_for(taken := self.put(write))):
             raise Fault("the store timed out")
         return taken.result()
 
     def remove(self, tags: Collection[str], budget: Budget) -> Steps[int]:
         def remove() -> int:
-            self.queue.flush()
-            return self.store.remove(tags)
+            settle()
+            return self._store.remove(tags)
 
-        return (yield from budget.spend(self._lane, remove))
+        return (yield from budget.spend(self._part("0").reads, remove))
+
+    def claims(self, key: str) -> Claims | None:
+        return self._part(key).claims if self._store.shared else None
+
+    def flush(self) -> None:
+        for part in self._parts.copy().values():
+            part.writes.flush()
+
+    def _part(self, key: str) -> _Part:
+        if (name := self._store.part_of(key)) not in self._parts:
+            store = self._store
+            new = _Part(
+                Lane("store", store.concurrency), WriteQueue(store), Claims(store, self._timeout)
+            )
+            self._parts.setdefault(name, new)
+        return self._parts[name]

@@ -31,6 +31,7 @@ class Write(NamedTuple):
     record: Record
     ticket: str | None = None
     unless: Collection[str] = ()
+    replacing: bytes | None = None  # if given, the body that the key must still have
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,9 @@ class Store(Protocol):
 
     concurrency: int
     shared: bool  # whether other processes can reach it
+
+    def part_of(self, key: str) -> str:
+        """Names the part that holds the key, where parts can fail one by one. It never waits."""
 
     def read(self, keys: Sequence[str]) -> Snapshot: ...
 

@@ -15,6 +15,7 @@ from semcache_core.errors import Fault
 from semcache_core.stores.contract import Store, Write
 
 _MOST_WRITES, _MOST_BYTES, _BATCH = 2000, 64 << 20, 200
+_PATIENCE_SECONDS = 30
 _STUCK_SECONDS = 2  # a write that takes longer is not waited for by readers
 # The latest write under way to each key and partition, by any cache of this process.
 _pending: dict[str, tuple[Future[bool], float]] = {}
@@ -52,7 +53,7 @@ class WriteQueue(ForkSafe):
         return future
 
     def flush(self) -> None:
-        futures.wait(self._last)
+        futures.wait(self._last, _PATIENCE_SECONDS)
 
     def _drain(self) -> None:
         while batch := self._take(_BATCH):

@@ -3,6 +3,7 @@
 import logging
 import sqlite3
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -56,8 +57,12 @@ class Database:
 
     def scrub(self) -> None:
         """Empty the write-ahead log, which still holds the text of deleted rows."""
+        deadline = time.monotonic() + _LOCK_SECONDS
         with self._writing.lock:
-            self._writing.connection().execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            while _pragma(self._writing.connection(), "wal_checkpoint(TRUNCATE)"):  # it was busy
+                if time.monotonic() > deadline:
+                    raise TimeoutError("a long read keeps the removed text in the write-ahead log")
+                time.sleep(0.005)
 
     def close(self) -> None:
         for channel in (self._reading, self._writing):

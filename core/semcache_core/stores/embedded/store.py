@@ -30,6 +30,9 @@ class EmbeddedStore:
         self._loaded = 0
         self._used: dict[str, float] = {}  # saved with the next write, so a hit takes no lock
 
+    def part_of(self, key: str) -> str:
+        return ""
+
     def read(self, keys: Sequence[str]) -> Snapshot:
         with self._database.transaction() as db:
             query = f"SELECT key, CAST(body AS BLOB) FROM records WHERE key IN {_LIST}"
@@ -140,8 +143,11 @@ class EmbeddedStore:
         return self._scan(db, name, vector, count) if gone and len(found) < count else found
 
     def _insert(self, db: sqlite3.Connection, write: Write) -> bool:
-        record, ticket, unless = write
+        record, ticket, unless, replacing = write
         if _flags(db) & set(unless) or (ticket and _removed_since(db, int(ticket), record.tags)):
+            return False
+        query = "SELECT CAST(body AS BLOB) FROM records WHERE key = ?"
+        if replacing and db.execute(query, [record.key]).fetchone() != (replacing,):
             return False
         db.execute("DELETE FROM records WHERE key = ?", [record.key])
         if (excess := _size(db, record.kind) + 1 - self._max_entries) > 0:

@@ -33,7 +33,7 @@ _LOGGED = 2 * REMOVALS_REMEMBERED  # each removal is logged at its start and at 
 
 class Shard:
     def __init__(self, client: Any, name: str, clock: Callable[[], float]) -> None:
-        self._client, self.name, self._clock = client, name, clock
+        self.client, self.name, self._clock = client, name, clock
         self._prefix = f"{name}:record:"
         self._removals, self._flags, self._format = (
             f"{name}:{key}" for key in ("removals", "flags", "format")
@@ -45,10 +45,10 @@ class Shard:
 
     def node(self) -> Any:
         """Search sees only the server that it is sent to."""
-        if isinstance(self._client, redis.RedisCluster):
-            cluster: Any = self._client
+        if isinstance(self.client, redis.RedisCluster):
+            cluster: Any = self.client
             return cluster.get_redis_connection(cluster.get_node_from_key(self._flags))
-        return self._client
+        return self.client
 
     def read(self, keys: Sequence[str]) -> Snapshot:
         known = self._known_flags
@@ -73,7 +73,7 @@ class Shard:
     def write(self, writes: Sequence[Write]) -> list[bool]:
         together = self.node().pipeline(transaction=False)
         together.script_load(_SCRIPTS["write"])
-        for record, ticket, unless in writes:
+        for record, ticket, unless, replacing in writes:
             fields: list[Any] = ["kind", record.kind, "body", record.body]
             if record.vector is not None:
                 self.indexes.of(len(record.vector))
@@ -82,6 +82,7 @@ class Shard:
             keys = self._removals, self._flags, self._prefix + record.key
             life = math.ceil((record.expires_at - self._clock()) * 1000)
             terms = ticket or "", json.dumps(list(unless)), ",".join(record.tags), life
+            fields.insert(0, replacing or "")
             together.evalsha(_HASHES["write"], len(keys), *keys, *terms, *fields)
         return list(map(bool, together.execute()[1:]))
 
@@ -91,9 +92,9 @@ class Shard:
         self.indexes.await_indexing()
         entries = 0
         while keys := self.indexes.some_keys("entry", tags):
-            entries += self._client.delete(*keys)
+            entries += self.client.delete(*keys)
         while keys := self.indexes.some_keys("note", tags):
-            self._client.delete(*keys)
+            self.client.delete(*keys)
         self._ticket = self._seal()
         return entries
 
@@ -109,12 +110,13 @@ class Shard:
     def _run(self, job: str, keys: Sequence[str], arguments: Sequence[object]) -> Any:
         """Not redis-py's `Script`, which cannot load while any server of a cluster is down."""
         try:
-            return self._client.evalsha(_HASHES[job], len(keys), *keys, *arguments)
+            return self.client.evalsha(_HASHES[job], len(keys), *keys, *arguments)
         except NoScriptError:
-            return self._client.eval(_SCRIPTS[job], len(keys), *keys, *arguments)
+            return self.client.eval(_SCRIPTS[job], len(keys), *keys, *arguments)
 
     def _restore(self, flags: Collection[str], *, rewound: bool) -> None:
         if flags:
+            log.warning("SemCache: Redis has lost its flags; setting %s again.", sorted(flags))
             self._run("flags", [self._flags], [json.dumps(list(flags)), "[]"])
         if rewound:
             log.warning("SemCache: Redis has lost invalidations, so its entries are removed.")

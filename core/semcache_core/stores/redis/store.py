@@ -5,7 +5,6 @@ import string
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import redis
@@ -34,12 +33,16 @@ class RedisStore:
                 "redis.RedisCluster. Async requests use it from worker threads."
             )
         self._server, self._namespace, self._clock = server, namespace, clock
+        self._connected: list[Shard] = []
         try:
             self._check(create)
         except redis.AuthenticationError as error:
             raise SetupError("Redis refused the login. Use redis://user:password@host.") from error
         except (redis.RedisError, RedisClusterException) as error:
             log.warning("SemCache: Redis cannot be used (%s); requests miss until it can.", error)
+
+    def part_of(self, key: str) -> str:
+        return key[0] if len(self._connected) > 1 else ""
 
     def read(self, keys: Sequence[str]) -> Snapshot:
         groups = self._by_shard(keys) or {self._shards[0]: []}
@@ -108,20 +111,23 @@ class RedisStore:
         return found
 
     def close(self) -> None:
-        if isinstance(self._server, str) and "_client" in vars(self):
+        if isinstance(self._server, str) and self._connected:
             self._client.close()
 
-    @cached_property
-    def _client(self) -> Any:
-        """Connected at first use, since only a server that is up can say if it is a cluster."""
-        return connect(self._server) if isinstance(self._server, str) else self._server
-
-    @cached_property
+    @property
     def _shards(self) -> list[Shard]:
-        names = [self._namespace]
-        if isinstance(self._client, redis.RedisCluster):
-            names = [f"{self._namespace}:{{{home}}}" for home in _HOMES]
-        return [Shard(self._client, name, self._clock) for name in names]
+        """Connected at first use, since only a server that is up can say if it is a cluster."""
+        if not self._connected:
+            client = connect(self._server) if isinstance(self._server, str) else self._server
+            names = [self._namespace]
+            if isinstance(client, redis.RedisCluster):
+                names = [f"{self._namespace}:{{{home}}}" for home in _HOMES]
+            self._connected = self._connected or [Shard(client, n, self._clock) for n in names]
+        return self._connected
+
+    @property
+    def _client(self) -> Any:
+        return self._shards[0].client
 
     @property
     def _counts(self) -> str:

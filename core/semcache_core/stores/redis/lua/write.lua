@@ -1,8 +1,11 @@
 -- KEYS: removals, flags, the record.
--- ARGV: ticket or '', forbidding flags as JSON, tags, milliseconds to live, then fields and values.
+-- ARGV: ticket or '', forbidding flags as JSON, tags, milliseconds to live, the body that the
+-- record must still have or '', then fields and values.
 for _, flag in ipairs(cjson.decode(ARGV[2])) do
   if redis.call('SISMEMBER', KEYS[2], flag) == 1 then return 0 end
 end
+
+if ARGV[5] ~= '' and redis.call('HGET', KEYS[3], 'body') ~= ARGV[5] then return 0 end
 
 local newer = ARGV[1] == '' and 0 or redis.call('LPOS', KEYS[1], ARGV[1])
 if not newer then return 0 end
@@ -19,6 +22,6 @@ end
 -- A full server refuses only a script's first write, and never a deletion.
 redis.call('SET', KEYS[3], '')
 redis.call('DEL', KEYS[3])
-redis.call('HSET', KEYS[3], 'tags', ARGV[3], unpack(ARGV, 5))
+redis.call('HSET', KEYS[3], 'tags', ARGV[3], unpack(ARGV, 6))
 redis.call('PEXPIRE', KEYS[3], ARGV[4])
 return 1

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import Protocol
 from uuid import uuid4
 
 from semcache_core.concurrency.budget import Budget
@@ -18,6 +17,7 @@ from semcache_core.concurrency.forks import ForkSafe, at_fork
 from semcache_core.concurrency.lanes import Lane
 from semcache_core.concurrency.steps import Steps, wait
 from semcache_core.errors import Fault
+from semcache_core.stores.contract import Store
 
 _LAPSE_SECONDS, _RENEWAL_SECONDS = 3.0, 0.5
 _FIRST_POLL, _LONGEST_POLL = 0.01, 0.1
@@ -25,17 +25,10 @@ _process = [uuid4().hex]
 at_fork(after_in_child=lambda: _process.append(uuid4().hex))
 
 
-class Ledger(Protocol):
-    concurrency: int
-
-    def claim(self, key: str, holder: str, seconds: float) -> str:
-        """Hold the key for this long, unless another does. Returns who holds it. 0 releases."""
-
-
 class Claims(ForkSafe):
-    def __init__(self, ledger: Ledger, timeout: float) -> None:
-        self._ledger, self._timeout = ledger, timeout
-        self._lane = Lane("store", ledger.concurrency)  # its own: a full store can still be read
+    def __init__(self, store: Store, timeout: float) -> None:
+        self._store, self._timeout = store, timeout
+        self._lane = Lane("store", store.concurrency)
         self._renewals = Lane("claims", 1)
         super().__init__()
 
@@ -50,7 +43,7 @@ class Claims(ForkSafe):
         """Claim the key, or wait for its holder. Returns what to call once the answer is in."""
         thread = f"{_process[-1]} {threading.get_ident()}"
         me, pause = f"{thread} {uuid4().hex}", _FIRST_POLL
-        claim = partial(self._ledger.claim, key, me, _LAPSE_SECONDS)
+        claim = partial(self._store.claim, key, me, _LAPSE_SECONDS)
         with suppress(Fault):  # at worst, the model is called twice
             holder = leader = yield from budget.spend(self._lane, claim)
             may_wait = may_wait and not leader.startswith(thread)
@@ -71,7 +64,7 @@ class Claims(ForkSafe):
 
     def _release(self, holder: str) -> None:
         if held := self._held.pop(holder, None):
-            self._lane.submit(partial(self._ledger.claim, held[0], holder, 0))
+            self._lane.submit(partial(self._store.claim, held[0], holder, 0))
 
     def _renew(self) -> None:
         while self._renewing:
@@ -81,6 +74,6 @@ class Claims(ForkSafe):
                     self._release(holder)
                 elif holder in self._held:
                     with suppress(Exception):
-                        self._ledger.claim(key, holder, _LAPSE_SECONDS)
+                        self._store.claim(key, holder, _LAPSE_SECONDS)
             with self._lock:
                 self._renewing = bool(self._held)

@@ -6,8 +6,8 @@ from pydantic import BaseModel
 
 from semcache_core.digests import beside
 from semcache_core.freshness import tags
-from semcache_core.path.entries import Entry
-from semcache_core.path.turn import Turn
+from semcache_core.state.entries import Entry
+from semcache_core.state.turn import Turn
 from semcache_core.stores.contract import Record
 
 SampleKind = Literal["match", "near miss", "found wrong"]

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 from semcache_core.concurrency.budget import Budget
@@ -14,13 +13,13 @@ from semcache_core.freshness import Versions
 from semcache_core.learning.learner import Lesson
 from semcache_core.matching.matcher import Matcher
 from semcache_core.matching.wording import canonical, trim
-from semcache_core.path.address import Space
-from semcache_core.path.entries import Entry
 from semcache_core.policy.calls import wants_structure
 from semcache_core.policy.options import Intent
 from semcache_core.request import Request
 from semcache_core.results import AlertKind, ArmName, Estimate, Result
 from semcache_core.scoping import Names, home
+from semcache_core.state.address import Space
+from semcache_core.state.entries import Entry
 from semcache_core.stores.contract import Kind
 from semcache_core.vectors import Vector
 
@@ -56,6 +55,10 @@ class Turn:
     audited: bool = False  # a hit that is served, and checked in the background
     noticed: set[AlertKind] = field(default_factory=set)
 
+    def __post_init__(self) -> None:
+        self.verbatim_key = self.space.verbatim_key(self.request.question)
+        self.key = self.space.canonical_key(self.form) if self.intent else self.verbatim_key
+
     def match_with(self, stored: str) -> str:
         """Names a pair of questions for these callers, whatever the model or the documents."""
         return beside(home(self.names), "match", sorted([self.form, canonical(stored)]))
@@ -83,19 +86,11 @@ class Turn:
         """What the learner needs, should a person rule on this match."""
         return self.lesson.seen.model_dump_json() if self.lesson and self.lesson.seen else None
 
-    @cached_property
+    @property
     def form(self) -> str:
         return canonical(self.request.question)
 
-    @cached_property
-    def verbatim_key(self) -> str:
-        return self.space.verbatim_key(self.request.question)
-
-    @cached_property
-    def key(self) -> str:
-        return self.space.canonical_key(self.form) if self.intent else self.verbatim_key
-
-    @cached_property
+    @property
     def wording_key(self) -> str | None:
         """None under an error budget, where a match is weighed afresh each time."""
         if not self.matcher or self.lesson:

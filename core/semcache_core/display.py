@@ -8,6 +8,11 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 
+def printable(value: object) -> str:
+    """Users' text must not move the cursor or colour the screen."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
+
+
 class Displayed:
     # The layouts know every result, so they are imported only when one is shown.
 

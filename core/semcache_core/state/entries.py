@@ -10,6 +10,7 @@ from semcache_core.scoping import Value
 from semcache_core.stores.contract import Record
 
 M = TypeVar("M", bound=BaseModel)
+ADOPTED = tags({"semcache": "adopted"})
 _YEAR = 365 * 86400
 
 
@@ -27,6 +28,7 @@ class Entry(BaseModel, frozen=True):
     reusable_because: str
     by_meaning: bool  # whether it has a vector
     sources: dict[str, str | None]
+    adopted: bool = False  # it has taken on sources, which the notes made before lack
     usage: Usage
     generation_seconds: float
     created_at: float
@@ -38,7 +40,8 @@ class Entry(BaseModel, frozen=True):
 
     def tags(self) -> frozenset[str]:
         own = {"entry_id": self.id, "intent": self.intent, "topic": self.topic}
-        return tags(self.names) | tags({**own, "source": list(self.sources)})
+        found = tags(self.names) | tags({**own, "source": list(self.sources)})
+        return found | ADOPTED if self.adopted else found
 
 
 class Wording(BaseModel, frozen=True):
