@@ -1,7 +1,6 @@
 """An ordinary LangChain RAG chain with the cache added. It needs no key: the API is a stand-in."""
 
 from langchain_core.documents import Document
-from langchain_core.embeddings import Embeddings
 from langchain_core.globals import set_llm_cache
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.prompts import ChatPromptTemplate
@@ -11,20 +10,13 @@ from langchain_openai import ChatOpenAI
 from pydantic import SecretStr
 
 from langchain_semcache import SemCache, cached_retriever
-from stand_ins.faq import Faq, embed, stand_in_model
+from stand_ins.embeddings import LocalEmbeddings
+from stand_ins.faq import Faq, stand_in_model
 from stand_ins.openai_server import OpenAIServer
 
 PROMPT = ChatPromptTemplate.from_template(
     "Answer the question from the context alone.\n\nContext:\n{context}\n\nQuestion: {question}"
 )
-
-
-class LocalEmbeddings(Embeddings):
-    def embed_query(self, text: str) -> list[float]:
-        return embed(text)
-
-    def embed_documents(self, texts: list[str]) -> list[list[float]]:
-        return list(map(embed, texts))
 
 
 def joined(documents: list[Document]) -> str:

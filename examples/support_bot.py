@@ -12,7 +12,6 @@ from uuid import uuid4
 
 import redis
 from langchain_core.documents import Document
-from langchain_core.embeddings import Embeddings
 from langchain_core.prompts import ChatPromptTemplate
 from langchain_core.runnables import RunnableParallel, RunnablePassthrough
 from langchain_core.vectorstores import InMemoryVectorStore
@@ -21,7 +20,7 @@ from pydantic import SecretStr
 
 from langchain_semcache import SemCache, cached, cached_retriever
 from semcache_core import Event, SemanticCache, calibrate, scope
-from stand_ins.faq import embed
+from stand_ins.embeddings import LocalEmbeddings
 from stand_ins.openai_server import OpenAIServer
 from stand_ins.redis_server import redis_with_search
 from stand_ins.wire import Json
@@ -45,14 +44,6 @@ WARRANTY = "What is your warranty policy?"
 INVITE = "How do I invite a teammate?"
 
 
-class LocalEmbeddings(Embeddings):
-    def embed_query(self, text: str) -> list[float]:
-        return embed(text)
-
-    def embed_documents(self, texts: list[str]) -> list[list[float]]:
-        return list(map(embed, texts))
-
-
 def joined(documents: list[Document]) -> str:
     return "\n\n".join(document.page_content for document in documents)
 
@@ -65,9 +56,9 @@ class Bot:
     def __init__(self, api: OpenAIServer, **options: Any) -> None:
         # A miss's reason is not on the message, so it is taken from the request's event.
         self.events: list[Event] = []
-        # The long timeout and no audits keep this walk repeatable; leave both out in production.
+        # The long timeout keeps this walk repeatable on a busy machine.
         self.cache = SemanticCache(
-            require=["tenant"], on_event=self.events.append, timeout=30, audit_rate=0, **options
+            require=["tenant"], on_event=self.events.append, timeout=30, **options
         )
         model = ChatOpenAI(model="stand-in", base_url=api.url, api_key=SecretStr("none"))
         self.model = cached(model, SemCache(self.cache))  # set_llm_cache would not see streams

@@ -1,6 +1,7 @@
 """Who is asking: the names that partition the cache."""
 
 import math
+import threading
 import time
 from collections.abc import Mapping
 from contextvars import ContextVar
@@ -20,6 +21,7 @@ _LOST_SECONDS = 30
 LABEL = "asked_by"  # the one name that marks entries without partitioning them
 bound_names: ContextVar[Names] = ContextVar("semcache_names", default=MappingProxyType({}))
 _outer: ContextVar[tuple[tuple[object, Any], ...]] = ContextVar("semcache_outer", default=())
+_unused: dict[object, int] = {}  # open blocks without a request so far, and their threads
 
 
 class Binding(Generic[T]):
@@ -47,13 +49,19 @@ class Binding(Generic[T]):
 
 
 class _Scope(Binding[Value | list[Value]]):
-    """Notices a block that ends before any request is made in it, as a lazy stream's does."""
+    """Notices a block in which no request is made: its requests may have lost their names."""
 
     used = False
     last_unused = -math.inf
 
+    def __enter__(self) -> None:
+        super().__enter__()
+        if not self.used and partitioning(self._values):
+            _unused[self] = threading.get_ident()
+
     def __exit__(self, *error: object) -> None:
         super().__exit__(*error)
+        _unused.pop(self, None)
         if not self.used and partitioning(self._values):
             _Scope.last_unused = time.monotonic()
 
@@ -71,10 +79,17 @@ def scope_may_be_lost(since: float) -> bool:
     return _Scope.last_unused > max(since, time.monotonic() - _LOST_SECONDS)
 
 
+def scope_may_be_left_behind() -> bool:
+    """Whether a request with no names may have been handed to this thread from an open block."""
+    here = threading.current_thread()
+    return here is not threading.main_thread() and bool({*_unused.copy().values()} - {here.ident})
+
+
 def current_names() -> Names:
     for block, _ in _outer.get():
         if isinstance(block, _Scope):
             block.used = True
+            _unused.pop(block, None)
     return bound_names.get()
 
 

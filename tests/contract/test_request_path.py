@@ -1,6 +1,7 @@
 """The cache's promises, on every store, sync and async."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -154,7 +155,7 @@ def test_the_kill_switch_reaches_every_cache_on_the_store(make, shared_store):
 
 
 def test_published_answers_reach_scopes_that_have_their_names(cache):
-    with scope(tenant="publisher"):
+    with scope(plan="staff"):
         cache.publish(QUESTION, "approved", locale="en", sources=["doc"])
     for question in (QUESTION, PARAPHRASE, PARAPHRASE):
         with scope(tenant="any", locale="en"):
@@ -228,3 +229,21 @@ def test_an_added_source_reaches_enclosing_answers_and_earlier_samples(cache):
     assert cache.lookup(PARAPHRASE).hit and cache.samples("match")
     cache.get_or_call(OTHER, lambda: cache.lookup(QUESTION, sources=["doc"]).answer)
     assert cache.invalidate(source="doc") == 2 and not cache.samples("match")
+
+
+def test_a_scope_that_a_thread_pool_dropped_shares_nothing(cache):
+    with ThreadPoolExecutor(1) as pool:
+        for tenant in ("acme", "globex"):
+            with scope(tenant=tenant):
+                result = pool.submit(cache.get_or_call, QUESTION, tenant.upper).result()
+            assert (result.outcome, result.answer) == ("bypass", tenant.upper())
+        assert pool.submit(cache.store, QUESTION, "for all").result().stored
+
+
+def test_a_tenants_answer_is_not_published_to_all_by_accident(cache):
+    with scope(tenant="acme"):
+        with pytest.raises(ValueError, match="Pass tenant="):
+            cache.publish(QUESTION, "Ask acme's desk.")
+        cache.publish(QUESTION, "Ask acme's desk.", tenant="acme")
+        assert cache.lookup(QUESTION).hit
+    assert not cache.lookup(QUESTION).hit

@@ -11,7 +11,7 @@ from semcache_core import Embedder, Policy, Request, depends_on, scope
 from semcache_core.concurrency import breaker
 from semcache_core.stores.embedded.store import EmbeddedStore
 from stand_ins.redis_server import free_port
-from tests.helpers import PARAPHRASE, QUESTION, recovers
+from tests.helpers import PARAPHRASE, QUESTION, eventually, recovers
 
 
 def test_a_remote_embedder_that_is_down(make):
@@ -114,5 +114,5 @@ async def test_a_burst_while_an_embedder_hangs_leaves_no_backlog(make):
         hanging[:] = hangs
         await asyncio.gather(*(cache.alookup(f"What is {uuid4()}?") for _ in range(150)))
     hanging.clear()
-    recovers(cache)
+    eventually(lambda: "nothing is stored" in cache.lookup(QUESTION).reason, 10)
     end.set()

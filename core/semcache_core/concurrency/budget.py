@@ -16,7 +16,7 @@ class Budget:
     """The time that one lookup may still spend waiting."""
 
     def __init__(self, seconds: float) -> None:
-        self._left = seconds
+        self._whole = self._left = seconds
 
     def spend(self, lane: Lane, job: Callable[[], T]) -> Steps[T]:
         """Run the job. A local model is waited for only until its turn; it then finishes."""
@@ -36,8 +36,8 @@ class Budget:
         try:
             if not (yield from wait(future, self._left)):
                 if future.cancel() or not lane.local_model:
-                    self._left = 0
-                    lane.give_up_on(future)
+                    had_its_chance, self._left = self._left > self._whole / 3, 0
+                    lane.give_up_on(future, submitted, blame=had_its_chance)
                     raise Fault(f"the {lane.name} timed out")
                 yield from wait(future, None)
         finally:

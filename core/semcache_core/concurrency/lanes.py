@@ -39,7 +39,7 @@ class Lane(ForkSafe):
         self.local_model = local_model
         self.breaker = Breaker()
         self._workers = workers
-        self._usual_seconds = 0.0
+        self._usual_seconds = self._last_success = 0.0
         super().__init__()
 
     def _reset(self) -> None:
@@ -67,9 +67,10 @@ class Lane(ForkSafe):
                 self._jobs.popleft()
             return len(self._jobs) // self._workers * self._usual_seconds
 
-    def give_up_on(self, future: Future[Any]) -> None:
-        """Count a timeout as a failure, and let another thread stand in for a hung one."""
-        self.breaker.failed()
+    def give_up_on(self, future: Future[Any], submitted: float, *, blame: bool) -> None:
+        """Let another thread stand in for one that may have hung."""
+        if blame and self._last_success < submitted:  # else the resource works, and is only busy
+            self.breaker.failed()
         if len(self._hung) < _MOST_HUNG:
             self._hung.add(future)
             future.add_done_callback(self._hung.discard)
@@ -96,5 +97,6 @@ class Lane(ForkSafe):
             future.set_exception(error)
         else:
             if future not in self._hung:
-                self._usual_seconds += (time.monotonic() - started - self._usual_seconds) / 20
+                self._last_success = time.monotonic()
+                self._usual_seconds += (self._last_success - started - self._usual_seconds) / 20
             future.set_result(value)

@@ -18,7 +18,7 @@ from semcache_core.path.matchers import Matchers
 from semcache_core.policy.limits import check_size
 from semcache_core.policy.screen import Screen
 from semcache_core.request import Request
-from semcache_core.scoping import home, partitioning, scope_may_be_lost
+from semcache_core.scoping import home, partitioning, scope_may_be_left_behind, scope_may_be_lost
 from semcache_core.state.address import Space, request_names, scope_digest
 from semcache_core.state.turn import Turn
 
@@ -38,6 +38,8 @@ class Admission:
         # Only a framework, which names the endpoint, runs a call later than it was written.
         if request.endpoint and not partitioning(names) and scope_may_be_lost(self.made):
             raise Bypass("the call has no scope, and may be a stream read after its scope() ended")
+        if not partitioning(names) and scope_may_be_left_behind():
+            raise Bypass("the call has no scope, and may have left its scope() in another thread")
         check_size(request, names, sources)
         budget = Budget(self.options.timeout)
         ruling = yield from self.screen.rule(request, names, budget)

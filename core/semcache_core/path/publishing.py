@@ -36,8 +36,9 @@ def publish(
     if LABEL in names:
         raise SetupError(f"{LABEL} only labels entries, so nothing can be published for it.")
     if private := {"tenant", "user"} & (current_names().keys() - names.keys()):
-        log.warning(
-            "SemCache: publish() ignores scope(). Pass %s= to limit who reads it.", min(private)
+        raise SetupError(
+            f"This scope has a {min(private)}, but the answer would reach every one. Pass "
+            f"{min(private)}= to publish(), or call it outside the scope()."
         )
     request, budget = Request(question), Budget(_PATIENCE_SECONDS)
     if has_secret(question) or not 0 < len(question.strip()) <= MAX_QUESTION_CHARACTERS:
