@@ -113,14 +113,15 @@ def with_hindsight(fixed: dict[float, tuple[float, float]], budget: float) -> st
 
 
 def traps_served(cache: SemanticCache, traps: Sequence[Pair]) -> str:
-    """Each pair in turn, among whatever the cache holds."""
-    served = []
+    """Each pair in turn, among whatever the cache holds, which may answer in the twin's place."""
+    results = []
     for number, (a, b, _) in enumerate(tqdm(traps, leave=False, disable=None)):
         entry = cache.store(a, f"See article {number}.").entry_id
-        served.append(cache.lookup(b).hit)
+        results.append((cache.lookup(b).answer, f"See article {number}."))
         if entry:
             cache.invalidate(entry_id=entry)
-    return share(served)
+    twins, any_ = [got == own for got, own in results], [bool(got) for got, _ in results]
+    return f"{share(twins)} / {share(any_)}"
 
 
 def main() -> None:
@@ -161,7 +162,12 @@ def main() -> None:
         print_row([f"requests {start:,} to {end:,}", shown([run[start:end] for run in runs])])
 
     ours(trained := new_cache(0.01), banking().stream(0))
-    print_head("Traps served", "No budget", "Budget, cold", "Budget, after BANKING77")
+    print_head(
+        "Traps served by their twin / by any entry",
+        "No budget",
+        "Budget, cold",
+        "Budget, after BANKING77",
+    )
     for name, pairs in {
         "redis-sample-pairs": datasets.redis_pairs(data),
         "probe-pairs": datasets.probe_pairs(data),

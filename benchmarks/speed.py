@@ -46,14 +46,18 @@ def case_of(result: Result) -> str | None:
 def race(
     name: str, cache: SemanticCache, peers: dict[str, Ask], asked: list[str], times: Times
 ) -> None:
-    """Every contender gets the questions that the default policy lets us look up, twice."""
+    """Every contender gets the questions that the default policy lets us look up."""
     cases: list[tuple[str, str]] = []
-    for again in (False, True):
+    for _ in ("new", "seen before"):
+        paraphrases = []
         for question in tqdm(asked, name, leave=False, disable=None):
             result, milliseconds = timed(cache.lookup, question)
-            if (case := case_of(result)) and again == (case == SEEN):
+            if case := case_of(result):
                 times[name][case].append(milliseconds)
                 cases.append((question, case))
+            if result.outcome == "semantic":
+                paraphrases.append(question)
+        asked = paraphrases
         cache.flush()
     for peer, ask in peers.items():
         for question, case in tqdm(cases, peer, leave=False, disable=None):
@@ -96,7 +100,7 @@ def beside_peers(data: Path, url: str, folder: Path) -> None:
         with SemanticCache(place, timeout=PATIENT) as cache:
             for question in repeats:  # as the request that stored it would have been
                 cache.explain(question)
-            race(name, cache, peers, rng.sample(repeats + asked, len(repeats + asked)), times)
+            race(name, cache, peers, repeats + asked, times)
     print_times(times)
     contenders: dict[str, Ask] = {
         "SemCache, unscreened": lambda question: filling.lookup(question).answer,
