@@ -29,7 +29,7 @@ class _SameVectors(Embeddings):
 
 
 def filled_peers(url: str, stored: Sequence[Labelled]) -> dict[str, Ask]:
-    theirs = HFTextVectorizer("sentence-transformers/all-MiniLM-L6-v2")
+    theirs = HFTextVectorizer(MINILM.repo)
     model = MiniLM(MINILM.locate())
     ours = CustomVectorizer(lambda text, **_: model(text).tolist())
     plain, plugged = (

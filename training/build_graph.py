@@ -1,4 +1,4 @@
-"""Writes DeBERTa-v3-xsmall's forward pass as an ONNX graph that holds no weights.
+"""Writes the default models' forward passes as ONNX graphs that hold no weights.
 
 pip install onnx
 python -m training.build_graph
@@ -11,15 +11,20 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from semcache_core.models.deberta import GRAPH, HEAD_SIZE, HEADS, LAYERS, MAX_OFFSET, prepared
-from semcache_core.models.files import DEBERTA
+from semcache_core.models import deberta, minilm
+from semcache_core.models.checkpoint import Weights
+from semcache_core.models.files import DEBERTA, MINILM
 
 _OF_THE_RUNTIME = ("DynamicQuantizeMatMul", "Gelu")
+_WORDS = helper.make_tensor_value_info("words", TensorProto.FLOAT, ["texts", "n", 384])
 
 
-class Graph:
-    def __init__(self) -> None:
-        self.nodes: list[onnx.NodeProto] = []
+class Encoder:
+    """What both models share. Calling it adds a node, and returns the name of its output."""
+
+    def __init__(self, heads: int, epsilon: float) -> None:
+        self._heads, self._epsilon = heads, epsilon
+        self._nodes: list[onnx.NodeProto] = []
         self._names = (f"t{n}" for n in itertools.count())
 
     def __call__(self, op: str, *inputs: str | list[int] | int, **attributes: Any) -> str:
@@ -31,7 +36,7 @@ class Graph:
         ]
         output = next(self._names)
         domain = "com.microsoft" if op in _OF_THE_RUNTIME else ""
-        self.nodes.append(
+        self._nodes.append(
             helper.make_node(op, names, [output], output, domain=domain, **attributes)
         )
         return output
@@ -41,47 +46,45 @@ class Graph:
             "DynamicQuantizeMatMul", x, f"{name}.bytes", f"{name}.scale", "", f"{name}.bias"
         )
 
+    def dense_by_token(self, name: str, x: str) -> str:
+        """Scales each token first, so that one with large values does not blur the others."""
+        sizes = self("ReduceMax", self("Abs", x), axes=[-1])
+        scaled = self("Div", x, sizes)
+        product = self("DynamicQuantizeMatMul", scaled, f"{name}.bytes", f"{name}.scale")
+        return self("Add", self("Mul", product, sizes), f"{name}.bias")
+
     def norm(self, name: str, x: str) -> str:
         parts = (f"{name}.LayerNorm.{part}" for part in ("weight", "bias"))
-        return self("LayerNormalization", x, *parts, epsilon=1e-7)
+        return self("LayerNormalization", x, *parts, epsilon=self._epsilon)
 
-    def attend(self, name: str, x: str, reach: tuple[str, str]) -> str:
-        split = self("Reshape", self.dense(name, x), [0, 0, 3, HEADS, HEAD_SIZE])
+    def flipped(self, matrices: str) -> str:
+        return self("Transpose", matrices, perm=[0, 1, 3, 2])
+
+    def query_key_value(self, name: str, x: str) -> list[str]:
+        split = self("Reshape", self.dense(name, x), [0, 0, 3, self._heads, -1])
         heads = self("Transpose", split, perm=[2, 0, 3, 1, 4])
-        query, key, value = (self("Gather", heads, part) for part in range(3))
+        return [self("Gather", heads, part) for part in range(3)]
 
-        def by_offset(content: str, table: str, offsets: str) -> str:
-            products = self("MatMul", content, self("Slice", f"{name}.{table}", *reach, [2]))
-            return self("GatherElements", products, offsets, axis=3)
-
-        def flipped(matrices: str) -> str:
-            return self("Transpose", matrices, perm=[0, 1, 3, 2])
-
-        scores = self(
-            "Sum",
-            self("MatMul", query, flipped(key)),
-            by_offset(query, "key_offsets", "offsets"),
-            flipped(by_offset(key, "query_offsets", "flipped_offsets")),
-        )
+    def mixed(self, scores: str, value: str) -> str:
         mixed = self("MatMul", self("Softmax", scores), value)
         return self("Reshape", self("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, -1])
 
-    def forward(self) -> str:
-        length = self("Min", self("Shape", "words", start=1, end=2), [MAX_OFFSET])
-        reach = self("Sub", [MAX_OFFSET], length), self("Add", [MAX_OFFSET], length)
-        x = self.norm("deberta.embeddings", "words")
-        for layer in range(LAYERS):
-            name = f"deberta.encoder.layer.{layer}"
-            attended = self.attend(f"{name}.attention.self", x, reach)
-            if layer == LAYERS - 1:  # only the first token is read from here on
-                x, attended = (self("Gather", t, 0, axis=1) for t in (x, attended))
-            attended = self.dense(f"{name}.attention.output.dense", attended)
-            x = self.norm(f"{name}.attention.output", self("Add", attended, x))
-            inner = self("Gelu", self.dense(f"{name}.intermediate.dense", x))
-            inner = self.dense(f"{name}.output.dense", inner)
-            x = self.norm(f"{name}.output", self("Add", inner, x))
-        pooled = self("Gelu", self("Gemm", x, "pooler.dense.weight", "pooler.dense.bias", transB=1))
-        return self("Gemm", pooled, "classifier.weight", "classifier.bias", transB=1)
+    def after_attention(self, name: str, x: str, attended: str, *, by_token: bool = False) -> str:
+        dense = self.dense_by_token if by_token else self.dense
+        attended = self.dense(f"{name}.attention.output.dense", attended)
+        x = self.norm(f"{name}.attention.output", self("Add", attended, x))
+        inner = self("Gelu", dense(f"{name}.intermediate.dense", x))
+        return self.norm(f"{name}.output", self("Add", dense(f"{name}.output.dense", inner), x))
+
+    def saved(self, inputs: list[onnx.ValueInfoProto], output: str, weights: Weights) -> bytes:
+        outputs = [helper.make_tensor_value_info(output, TensorProto.FLOAT, None)]
+        given = [placeholder(*item) for item in sorted(weights.items())]
+        model = helper.make_model(
+            helper.make_graph(self._nodes, "forward", inputs, outputs, given),
+            opset_imports=[helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)],
+            ir_version=9,
+        )
+        return bytes(model.SerializeToString())
 
 
 def placeholder(name: str, weight: np.ndarray) -> TensorProto:
@@ -92,26 +95,49 @@ def placeholder(name: str, weight: np.ndarray) -> TensorProto:
     return tensor
 
 
-def main() -> None:
-    graph = Graph()
-    logits = helper.make_tensor_value_info(graph.forward(), TensorProto.FLOAT, None)
-    inputs = [
-        helper.make_tensor_value_info(
-            "words", TensorProto.FLOAT, ["orders", "n", HEADS * HEAD_SIZE]
-        ),
-        *(
-            helper.make_tensor_value_info(name, TensorProto.INT64, ["orders", HEADS, "n", "n"])
-            for name in ("offsets", "flipped_offsets")
-        ),
+def minilm_graph() -> bytes:
+    add = Encoder(minilm.HEADS, epsilon=1e-12)
+    positions = add("Slice", "positions", [0], add("Shape", "words", start=1, end=2))
+    x = add.norm("embeddings", add("Add", "words", positions))
+    for name in (f"encoder.layer.{layer}" for layer in range(minilm.LAYERS)):
+        query, key, value = add.query_key_value(f"{name}.attention.self", x)
+        attended = add.mixed(add("MatMul", query, add.flipped(key)), value)
+        x = add.after_attention(name, x, attended, by_token=True)
+    return add.saved([_WORDS], x, minilm.prepared(MINILM.locate()))
+
+
+def deberta_graph() -> bytes:
+    add, middle = Encoder(deberta.HEADS, epsilon=1e-7), [deberta.MAX_OFFSET]
+    length = add("Min", add("Shape", "words", start=1, end=2), middle)
+    reach = add("Sub", middle, length), add("Add", middle, length)
+
+    def by_offset(content: str, table: str, offsets: str) -> str:
+        products = add("MatMul", content, add("Slice", table, *reach, [2]))
+        return add("GatherElements", products, offsets, axis=3)
+
+    x = add.norm("deberta.embeddings", "words")
+    for layer in range(deberta.LAYERS):
+        name = f"deberta.encoder.layer.{layer}"
+        query, key, value = add.query_key_value(attention := f"{name}.attention.self", x)
+        scores = add(
+            "Sum",
+            add("MatMul", query, add.flipped(key)),
+            by_offset(query, f"{attention}.key_offsets", "offsets"),
+            add.flipped(by_offset(key, f"{attention}.query_offsets", "flipped_offsets")),
+        )
+        attended = add.mixed(scores, value)
+        if layer == deberta.LAYERS - 1:  # only the first token is read from here on
+            x, attended = (add("Gather", t, 0, axis=1) for t in (x, attended))
+        x = add.after_attention(name, x, attended)
+    pooled = add("Gelu", add("Gemm", x, "pooler.dense.weight", "pooler.dense.bias", transB=1))
+    logits = add("Gemm", pooled, "classifier.weight", "classifier.bias", transB=1)
+    offsets = [
+        helper.make_tensor_value_info(name, TensorProto.INT64, ["texts", deberta.HEADS, "n", "n"])
+        for name in ("offsets", "flipped_offsets")
     ]
-    weights = [placeholder(*item) for item in sorted(prepared(DEBERTA.locate(), {}).items())]
-    model = helper.make_model(
-        helper.make_graph(graph.nodes, "deberta", inputs, [logits], weights),
-        opset_imports=[helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)],
-        ir_version=9,
-    )
-    GRAPH.write_bytes(model.SerializeToString())
+    return add.saved([_WORDS, *offsets], logits, deberta.prepared(DEBERTA.locate(), {}))
 
 
 if __name__ == "__main__":
-    main()
+    minilm.GRAPH.write_bytes(minilm_graph())
+    deberta.GRAPH.write_bytes(deberta_graph())

@@ -12,10 +12,9 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
-from semcache_core.models.files import DEBERTA, VERIFIER_TUNING
+from semcache_core.models.files import DEBERTA, MINILM, VERIFIER_TUNING
 
 REFERENCE = Path(__file__).parent.parent / "tests/models/reference.json"
-EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 PAIRS = [
     ("How do I mute a channel?", "way to silence one channel"),
     ("Convert 10 € to ¥", "Convert 10 ¥ to €"),
@@ -42,7 +41,8 @@ def main() -> None:
             weight += tuning[f"{name}.up"].float() @ tuning[f"{name}.down"].float()
     reference["tuned"] = logits()
 
-    tokenizer, model = AutoTokenizer.from_pretrained(EMBEDDER), AutoModel.from_pretrained(EMBEDDER)
+    tokenizer = AutoTokenizer.from_pretrained(MINILM.repo, revision=MINILM.revision)
+    model = AutoModel.from_pretrained(MINILM.repo, revision=MINILM.revision)
     vectors = [
         [model(**tokenizer(text, return_tensors="pt"))[0][0].mean(0) for text in pair]
         for pair in PAIRS

@@ -43,8 +43,8 @@ def download(folder: str | os.PathLike[str] | None = None) -> list[Path]:
             ) from error
         if folder:
             home = files.home(Path(folder))
+            home.mkdir(parents=True, exist_ok=True)
             for name in files.names:
-                (home / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source / name, home / name)
         homes.append(home)
     return homes

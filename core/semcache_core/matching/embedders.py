@@ -16,7 +16,7 @@ from semcache_core.vectors import Vector, unit
 # LangChain's, LlamaIndex's and RedisVL's, in that order.
 _METHODS = ("embed_query", "get_query_embedding", "embed")
 _IDENTITY = ("model", "model_name", "model_id", "deployment", "base_url", "dimensions", "dims")
-_REMEMBERED_BYTES = 16 << 20
+_REMEMBERED_BYTES = 8 << 20
 
 
 class Embedder:

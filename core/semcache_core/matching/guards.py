@@ -47,7 +47,7 @@ def veto(a: str, b: str) -> str | None:
     return None
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(1024)
 def _read(question: str) -> _Question:
     text, form = trim(question), canonical(question)
     spelled_out = re.sub(r"n't\b", " not", form.lower())

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from safetensors import safe_open
 
+from semcache_core.models.checkpoint import Dense, Weights, Words, opened, rounded
 from semcache_core.models.files import FITTED
 from semcache_core.models.runtime import load_session, load_tokenizer
 from semcache_core.vectors import Vector
@@ -15,15 +14,14 @@ GRAPH = FITTED / "deberta.onnx"  # from training/build_graph.py
 LAYERS, HEADS, HEAD_SIZE = 12, 6, 64
 MAX_OFFSET = 128  # up to here, the model's position buckets are plain offsets
 _START, _END, _UNKNOWN = 1, 2, 3
-_LEVELS = 63  # with 127, sums overflow on processors without VNNI
 
 
 class Deberta:
     def __init__(self, folder: Path, tuning: Mapping[str, Vector]) -> None:
+        self._session = load_session(GRAPH, prepared(folder, tuning))
+        # Second, so that it reuses the memory which preparing the weights has freed.
         self._encode = load_tokenizer(folder / "tokenizer.json")
-        self._session = load_session(GRAPH.read_bytes(), prepared(folder, tuning))
-        # Two thirds of the file, so it stays mapped.
-        self._words = _open(folder).get_slice("deberta.embeddings.word_embeddings.weight")
+        self._words = Words(folder, "deberta.embeddings.word_embeddings.weight")
 
     def tokens(self, text: str) -> list[int]:
         # The lowest ids are markers, which typed text such as "[SEP]" must not produce.
@@ -33,11 +31,10 @@ class Deberta:
         """Contradiction, entailment and neutral, for one pair of texts in one order or in both."""
         texts = [[_START, *a, _END, *b, _END] for a, b in pairs]
         reach = min(length := len(texts[0]), MAX_OFFSET)
-        rows = {token: self._words[token : token + 1][0] for token in set(texts[0])}
         i, j = np.indices((length, length), np.int64)
         offsets = np.clip(i - j, -reach, reach - 1) + reach
         inputs = {
-            "words": np.array([[rows[token] for token in ids] for ids in texts]),
+            "words": np.array(list(map(self._words, texts))),
             "offsets": np.tile(offsets, (len(texts), HEADS, 1, 1)),
             "flipped_offsets": np.tile(offsets.T, (len(texts), HEADS, 1, 1)),
         }
@@ -50,11 +47,10 @@ def same_odds(logits: Vector) -> float:
     return float((logits[:, 1] - np.logaddexp(logits[:, 0], logits[:, 2])).mean())
 
 
-def prepared(folder: Path, tuning: Mapping[str, Vector]) -> dict[str, np.ndarray]:
-    """The weights, under the names that the graph knows them by."""
-    file = _open(folder)
+def prepared(folder: Path, tuning: Mapping[str, Vector]) -> Weights:
+    file = opened(folder)
 
-    def dense(name: str, factor: float = 1) -> tuple[Vector, Vector]:
+    def dense(name: str, factor: float = 1) -> Dense:
         weight = file.get_tensor(f"{name}.weight")
         if (up := tuning.get(f"{name}.weight.up")) is not None:
             weight += up.astype(np.float32) @ tuning[f"{name}.weight.down"]
@@ -76,17 +72,7 @@ def prepared(folder: Path, tuning: Mapping[str, Vector]) -> dict[str, np.ndarray
         for part, (weight, bias) in {"query": query, "key": key}.items():
             projected = weight @ offsets.T + bias[:, None]
             weights[f"{attention}.{part}_offsets"] = projected.reshape(HEADS, HEAD_SIZE, -1)
-        weights |= _rounded(attention, *map(np.concatenate, zip(query, key, value, strict=True)))
+        weights |= rounded(attention, query, key, value)
         for part in ("attention.output", "intermediate", "output"):
-            weights |= _rounded(f"{layer}.{part}.dense", *dense(f"{layer}.{part}.dense"))
+            weights |= rounded(f"{layer}.{part}.dense", dense(f"{layer}.{part}.dense"))
     return weights
-
-
-def _rounded(name: str, weight: Vector, bias: Vector) -> dict[str, np.ndarray]:
-    scale = abs(weight).max(1) / _LEVELS
-    levels = np.ascontiguousarray(np.round(weight.T / scale), np.int8)
-    return {f"{name}.bytes": levels, f"{name}.scale": scale, f"{name}.bias": bias}
-
-
-def _open(folder: Path) -> Any:
-    return safe_open(folder / "model.safetensors", "np")

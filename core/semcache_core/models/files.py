@@ -16,7 +16,7 @@ VERIFIER_TUNING, JUDGE_TUNING = FITTED / "verifier.safetensors", FITTED / "judge
 class ModelFiles:
     repo: str
     revision: str  # pinned: our fitted weights belong to exactly these files
-    names: tuple[str, ...]
+    names: tuple[str, ...] = ("tokenizer.json", "model.safetensors")
 
     def locate(self, folder: Path | None = None) -> Path:
         """Return the directory that holds the files, downloading them if no folder is named."""
@@ -53,12 +53,8 @@ def named_folder(given: str | os.PathLike[str] | None = None) -> Path | None:
 
 
 MINILM = ModelFiles(
-    "Xenova/all-MiniLM-L6-v2",
-    "751bff37182d3f1213fa05d7196b954e230abad9",
-    ("tokenizer.json", "onnx/model.onnx"),
+    "sentence-transformers/all-MiniLM-L6-v2", "1110a243fdf4706b3f48f1d95db1a4f5529b4d41"
 )
 DEBERTA = ModelFiles(
-    "cross-encoder/nli-deberta-v3-xsmall",
-    "a150876415327c80daeff35ca6f68f5ed8cf5c24",
-    ("tokenizer.json", "model.safetensors"),
+    "cross-encoder/nli-deberta-v3-xsmall", "a150876415327c80daeff35ca6f68f5ed8cf5c24"
 )

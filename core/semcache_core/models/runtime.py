@@ -22,14 +22,13 @@ def load_tokenizer(path: Path) -> Encode:
     return lambda text: list(encoder.encode(text, add_special_tokens=False).ids)
 
 
-def load_session(graph: Path | bytes, weights: Mapping[str, np.ndarray] | None = None) -> Any:
+def load_session(graph: Path, weights: Mapping[str, np.ndarray]) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     # A question is too short to gain from more, and a pool would not survive a fork.
     options.intra_op_num_threads = 1
     options.enable_cpu_mem_arena = False  # it only grows, and has a lock that a fork could copy
-    if weights:
-        values = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, weights.values()))
-        options.add_external_initializers(list(weights), values)
-    return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
+    values = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, weights.values()))
+    options.add_external_initializers(list(weights), values)
+    return onnxruntime.InferenceSession(graph.read_bytes(), options, ["CPUExecutionProvider"])

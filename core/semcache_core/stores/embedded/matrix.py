@@ -17,11 +17,12 @@ _SORTED_FIRST = 32
 
 
 class Matrix:
-    def __init__(self, dimensions: int) -> None:
-        self._vectors = np.empty((0, dimensions), np.float32)
+    def __init__(self, dimensions: int, expected: int) -> None:
+        room = _room_for(expected)  # at once, since the allocator would keep each outgrown copy
+        self._vectors = np.empty((room, dimensions), np.float32)
         self._ids: list[int] = []
         self._centre: Vector | None = None
-        self._signs = np.empty((-(-dimensions // 64), 0), np.uint64)  # a column for each vector
+        self._signs = np.empty((-(-dimensions // 64), room), np.uint64)  # a column each
         self.last_id = 0
 
     def __len__(self) -> int:
@@ -30,7 +31,7 @@ class Matrix:
     def add(self, ids: Sequence[int], vectors: Vector) -> None:
         start, end = len(self), len(self) + len(ids)
         if end > len(self._vectors):
-            room = end + end // 4
+            room = _room_for(end)
             self._vectors = np.pad(self._vectors, [(0, room - len(self._vectors)), (0, 0)])
             self._signs = np.pad(self._signs, [(0, 0), (0, room - self._signs.shape[1])])
         self._vectors[start:end] = vectors
@@ -72,3 +73,7 @@ class Matrix:
         bits = np.zeros((len(vectors), 64 * len(self._signs)), bool)
         bits[:, : vectors.shape[1]] = vectors > self._centre
         return np.packbits(bits, axis=1).view(np.uint64)
+
+
+def _room_for(rows: int) -> int:
+    return rows + rows // 4

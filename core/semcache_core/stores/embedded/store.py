@@ -118,13 +118,17 @@ class EmbeddedStore:
     def _scan(
         self, db: sqlite3.Connection, name: str, vector: Vector, count: int
     ) -> list[Neighbour]:
-        matrix = self._matrices[name] if name in self._matrices else Matrix(len(vector))
+        if (matrix := self._matrices.get(name)) is None:
+            (size,) = db.execute(
+                "SELECT count(*) FROM records WHERE partition = ?", [name]
+            ).fetchone()
+            matrix = Matrix(len(vector), size)
         new_rows = db.execute(
             "SELECT id, vector FROM records WHERE partition = ? AND id > ? "
             "AND typeof(vector) = 'blob' AND length(vector) = ? ORDER BY id",
             [name, matrix.last_id, vector.nbytes],
         )
-        while rows := new_rows.fetchmany(5000):
+        while rows := new_rows.fetchmany(256):
             ids, blobs = zip(*rows, strict=True)
             matrix.add(ids, np.frombuffer(b"".join(blobs), np.float32).reshape(len(ids), -1))
             self._matrices[name] = matrix
