@@ -8,7 +8,7 @@ import random
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -20,6 +20,7 @@ from benchmarks.datasets import Labelled, Pair
 from semcache_core import Policy, Request, SemanticCache
 from semcache_core.measurement.judges import Judge
 from semcache_core.models.defaults import default_embedder
+from semcache_core.vectors import Vector
 
 STREAM_LENGTH = 3000
 PATIENT = 30  # seconds: a busy machine must not turn a hit into a miss
@@ -44,17 +45,21 @@ class Ours:
         self._cache.clear()
 
 
+@lru_cache(50_000)  # every distance is tried on the same questions
+def _vector_of(question: str) -> Vector:
+    return (default_embedder(None) or sys.exit("The default embedder is needed."))(question)
+
+
 class PlainDistance:
     """Serves the nearest entry within a limit, with the same embedder."""
 
     def __init__(self, limit: float, room: int = STREAM_LENGTH) -> None:
         self._limit = limit
-        self._embed = default_embedder(None) or sys.exit("The default embedder is needed.")
         self._vectors = np.empty((room, 384), np.float32)
         self._answers: list[str] = []
 
     def ask(self, question: str, answer: str) -> str | None:
-        vector = self._embed(question)
+        vector = _vector_of(question)
         distances = 1 - self._vectors[: len(self._answers)] @ vector
         if len(distances) and distances.min() <= self._limit:
             return self._answers[int(distances.argmin())]

@@ -90,7 +90,7 @@ def soak(requests: int = 100_000, tenants: int = 200) -> Counter[str]:
         server.kill()
         time.sleep(1)
         server.start()  # from the snapshot, which lacks the latest invalidations
-        seen = Counter(restarts=1)
+        seen = Counter(restarts=1, exceptions=0)
         for _ in range(PROCESSES):
             seen.update(reports.get())
         return seen
