@@ -81,10 +81,8 @@ def test_a_bare_install_names_each_missing_extra_and_leaves_core_to_the_user(pro
         assert f'pip install "safe-semcache[{extra}]"' in failure.stderr
     project.run("python", "-c", "import semcache_core, core; assert core.OURS")
     assert project.run("python", "-I", "-c", "import core", check=False).returncode
-    assert (
-        "semantic"
-        in project.run("semcache", "explain", "What is a comet?", "What's a comet?").stdout
-    )
+    pair = "How do I export a report?", "How can I export a report?"
+    assert "semantic" in project.run("semcache", "explain", *pair).stdout
 
 
 def test_the_lowest_declared_versions_work(project, wheel, api, redis_url):
