@@ -1,15 +1,15 @@
 """Reads a model's published weights, and rounds them to bytes for ONNX Runtime."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors import safe_open
 
+from semcache_core.models.files import CHECKPOINT
 from semcache_core.vectors import Vector
 
-CHECKPOINT = "model.safetensors"
 _LEVELS = 63  # with 127, sums overflow on processors without VNNI
 
 Dense = tuple[Vector, Vector]  # a weight and a bias
@@ -26,8 +26,9 @@ class Words:
     def __init__(self, folder: Path, name: str) -> None:
         self._table = opened(folder).get_slice(name)
 
-    def __call__(self, tokens: Iterable[int]) -> Vector:
-        return np.concatenate([self._table[token : token + 1] for token in tokens])
+    def __call__(self, texts: Sequence[list[int]]) -> Vector:
+        rows = {token: self._table[token : token + 1][0] for token in set().union(*texts)}
+        return np.array([[rows[token] for token in text] for text in texts])
 
 
 def rounded(name: str, *side_by_side: Dense) -> Weights:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from semcache_core.models.checkpoint import Dense, Weights, Words, opened, rounded
-from semcache_core.models.files import FITTED
+from semcache_core.models.files import FITTED, TOKENIZER
 from semcache_core.models.runtime import load_session, load_tokenizer
 from semcache_core.vectors import Vector
 
@@ -20,7 +20,7 @@ class Deberta:
     def __init__(self, folder: Path, tuning: Mapping[str, Vector]) -> None:
         self._session = load_session(GRAPH, prepared(folder, tuning))
         # Second, so that it reuses the memory which preparing the weights has freed.
-        self._encode = load_tokenizer(folder / "tokenizer.json")
+        self._encode = load_tokenizer(folder / TOKENIZER)
         self._words = Words(folder, "deberta.embeddings.word_embeddings.weight")
 
     def tokens(self, text: str) -> list[int]:
@@ -34,7 +34,7 @@ class Deberta:
         i, j = np.indices((length, length), np.int64)
         offsets = np.clip(i - j, -reach, reach - 1) + reach
         inputs = {
-            "words": np.array(list(map(self._words, texts))),
+            "words": self._words(texts),
             "offsets": np.tile(offsets, (len(texts), HEADS, 1, 1)),
             "flipped_offsets": np.tile(offsets.T, (len(texts), HEADS, 1, 1)),
         }

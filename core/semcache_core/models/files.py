@@ -8,6 +8,7 @@ from pathlib import Path
 
 from semcache_core.errors import SetupError
 
+TOKENIZER, CHECKPOINT = "tokenizer.json", "model.safetensors"
 FITTED = Path(__file__).parent / "weights"
 VERIFIER_TUNING, JUDGE_TUNING = FITTED / "verifier.safetensors", FITTED / "judge.safetensors"
 
@@ -16,7 +17,7 @@ VERIFIER_TUNING, JUDGE_TUNING = FITTED / "verifier.safetensors", FITTED / "judge
 class ModelFiles:
     repo: str
     revision: str  # pinned: our fitted weights belong to exactly these files
-    names: tuple[str, ...] = ("tokenizer.json", "model.safetensors")
+    names = (TOKENIZER, CHECKPOINT)
 
     def locate(self, folder: Path | None = None) -> Path:
         """Return the directory that holds the files, downloading them if no folder is named."""

@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-import numpy as np
-
-from semcache_core.models.checkpoint import CHECKPOINT, Dense, Weights, Words, opened, rounded
-from semcache_core.models.files import FITTED, fingerprint
+from semcache_core.models.checkpoint import Dense, Weights, Words, opened, rounded
+from semcache_core.models.files import CHECKPOINT, FITTED, TOKENIZER, fingerprint
 from semcache_core.models.runtime import load_session, load_tokenizer
 from semcache_core.vectors import Vector, unit
 
@@ -18,13 +16,13 @@ _MAX_TOKENS = 254
 class MiniLM:
     def __init__(self, folder: Path) -> None:
         self.name = f"all-MiniLM-L6-v2@{fingerprint(folder / CHECKPOINT)}"
-        self._encode = load_tokenizer(folder / "tokenizer.json")
+        self._encode = load_tokenizer(folder / TOKENIZER)
         self._session = load_session(GRAPH, prepared(folder))
         self._words = Words(folder, "embeddings.word_embeddings.weight")
 
     def __call__(self, text: str) -> Vector:
-        words = self._words([_START, *self._encode(text)[:_MAX_TOKENS], _END])
-        return unit(self._session.run(None, {"words": words[np.newaxis]})[0][0].mean(axis=0))
+        words = self._words([[_START, *self._encode(text)[:_MAX_TOKENS], _END]])
+        return unit(self._session.run(None, {"words": words})[0][0].mean(axis=0))
 
 
 def prepared(folder: Path) -> Weights:
