@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from semcache_core.matching.wording import canonical
-from semcache_core.tables import read_table
+from semcache_core.tools.tables import read_table
 
 HELD_OUT = Path(__file__).parent / "data"
 FOR_FITTING = Path(__file__).parent.parent / "training/data"

@@ -18,9 +18,9 @@ from tqdm import tqdm
 from benchmarks import datasets
 from benchmarks.datasets import Labelled, Pair
 from semcache_core import Policy, Request, SemanticCache
-from semcache_core.measurement.judges import Judge
-from semcache_core.models.defaults import default_embedder
-from semcache_core.vectors import Vector
+from semcache_core._runtime.vectors import Vector
+from semcache_core.matching.models.defaults import default_embedder
+from semcache_core.stats.judges import Judge
 
 STREAM_LENGTH = 3000
 PATIENT = 30  # seconds: a busy machine must not turn a hit into a miss

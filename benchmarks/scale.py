@@ -15,10 +15,10 @@ from tqdm import tqdm
 from benchmarks import datasets
 from benchmarks.quality import PATIENT, print_head, print_row, share
 from semcache_core import Embedder, Policy, SemanticCache, scope
+from semcache_core._runtime.vectors import Vector
+from semcache_core.matching.models.files import MINILM
+from semcache_core.matching.models.minilm import MiniLM
 from semcache_core.matching.wording import trim
-from semcache_core.models.files import MINILM
-from semcache_core.models.minilm import MiniLM
-from semcache_core.vectors import Vector
 
 SIZES, ASKED, PER_SOURCE = (10_000, 100_000), 500, 100
 ANSWER = "Open the app, choose your card and follow the steps on the screen. " * 7

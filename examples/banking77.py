@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from langchain_semcache import SemCache
 from semcache_core import Policy
-from semcache_core.tables import read_table
+from semcache_core.tools.tables import read_table
 from stand_ins.openai_server import OpenAIServer
 from stand_ins.redis_server import NoRedis, redis_with_search
 

@@ -17,7 +17,7 @@ from langchain_semcache.exchange import ModelExchange, carried_names
 from langchain_semcache.prompts import serialized_request
 from langchain_semcache.runs import watch_runs
 from semcache_core import Request, SemanticCache, SetupError
-from semcache_core.concurrency.steps import Steps, arun, call, current_task, run
+from semcache_core._runtime.steps import Steps, arun, call, current_task, run
 from semcache_core.stores import Location
 
 _TEMPERATURE = re.compile(r"""["']temperature["'][:,] (\d+(?:\.\d+)?)""")

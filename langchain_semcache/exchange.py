@@ -12,9 +12,9 @@ from langchain_semcache.identity import identify
 from langchain_semcache.prompts import request_of
 from langchain_semcache.runs import Lineage, watch_runs
 from semcache_core import Reply, Request, Result, SemanticCache
-from semcache_core.adapting.exchange import Exchange
-from semcache_core.adapting.surroundings import Surroundings
-from semcache_core.concurrency.steps import run
+from semcache_core._runtime.steps import run
+from semcache_core.adapters.call_context import CallContext
+from semcache_core.adapters.exchange import Exchange
 from semcache_core.hints import around
 from semcache_core.policy.finishing import Reported
 
@@ -25,9 +25,9 @@ def carried_names(cache: SemanticCache, metadata: Mapping[str, Any]) -> dict[str
 
 class ModelExchange(Exchange[list[Generation]]):
     def __init__(
-        self, cache: SemanticCache, call: Call, surroundings: Surroundings | None = None
+        self, cache: SemanticCache, call: Call, call_context: CallContext | None = None
     ) -> None:
-        super().__init__(cache, surroundings)
+        super().__init__(cache, call_context)
         self._call = call
         self._cache = cache
         runs, parent = watch_runs(), getattr(call.manager, "parent_run_id", None)

@@ -16,7 +16,7 @@ from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, Generati
 from pydantic import BaseModel
 
 from semcache_core import Reply, Result
-from semcache_core.adapting.replies import match_details, usage_in, with_new_call_ids, without_spend
+from semcache_core.adapters.replies import match_details, usage_in, with_new_call_ids, without_spend
 from semcache_core.policy.finishing import Reported, reported_finish
 
 

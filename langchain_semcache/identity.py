@@ -5,8 +5,8 @@ from typing import Any
 
 from langchain_core.language_models import BaseLanguageModel
 
-from semcache_core.adapting.identity import connection_of, settings_of
-from semcache_core.digests import own_name
+from semcache_core._runtime.digests import own_name
+from semcache_core.adapters.identity import connection_of, settings_of
 
 
 def identify(

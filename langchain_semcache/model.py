@@ -25,10 +25,10 @@ from langchain_semcache.generations import as_chunk
 from langchain_semcache.prefix import with_prefix_cache
 from langchain_semcache.runs import watch_runs
 from semcache_core import SemanticCache, SetupError
-from semcache_core.adapting.exchange import core_of
-from semcache_core.adapting.surroundings import Surroundings
-from semcache_core.concurrency.lanes import inside_cache
-from semcache_core.concurrency.steps import Steps, arun, call, current_task, run
+from semcache_core._runtime.steps import Steps, arun, call, current_task, run
+from semcache_core._runtime.workers import inside_cache
+from semcache_core.adapters.call_context import CallContext
+from semcache_core.adapters.exchange import core_of
 
 _SHARED_FIELDS = ("name", "callbacks", "tags", "metadata", "verbose", "profile", "output_version")
 
@@ -64,7 +64,7 @@ class CachedChatModel(BaseChatModel):
     inner: BaseChatModel
     core: SemanticCache = Field(exclude=True)
     prefix_cache: bool = False
-    surroundings: Surroundings | None = Field(None, exclude=True)
+    call_context: CallContext | None = Field(None, exclude=True)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "inner":
@@ -167,7 +167,7 @@ class CachedChatModel(BaseChatModel):
     ) -> tuple[ModelExchange, Callable[[], Steps[Any]]]:
         """The exchange, and the steps that ask the inner model."""
         exchange = ModelExchange(
-            self.core, Call(self.inner, messages, arguments, manager), self.surroundings
+            self.core, Call(self.inner, messages, arguments, manager), self.call_context
         )
 
         def ask() -> Steps[Any]:
@@ -190,7 +190,7 @@ class CachedChatModel(BaseChatModel):
         return self.model_copy(update={"inner": inner})
 
     def _here(self) -> "CachedChatModel":
-        return self.model_copy(update={"surroundings": Surroundings()})
+        return self.model_copy(update={"call_context": CallContext()})
 
     @property
     def _llm_type(self) -> str:

@@ -6,7 +6,7 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
 
 from langchain_semcache.exchange import ModelExchange
-from semcache_core.adapting.prefix import MARK, Part, parts_to_mark, prompt_cache_key
+from semcache_core.adapters.prefix import MARK, Part, parts_to_mark, prompt_cache_key
 
 
 def with_prefix_cache(

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from semcache_core import Request
-from semcache_core.adapting.conversation import Message, chat_request
+from semcache_core.adapters.conversation import Message, chat_request
 
 _ROLES = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"}
 

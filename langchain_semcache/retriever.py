@@ -13,9 +13,9 @@ from pydantic import Field
 from langchain_semcache.exchange import carried_names
 from langchain_semcache.runs import sources_of, watch_runs
 from semcache_core import Request, SemanticCache, SetupError
-from semcache_core.adapting.exchange import core_of
-from semcache_core.concurrency.steps import Steps, arun, call, run
-from semcache_core.path.revalidation import Revalidation
+from semcache_core._runtime.steps import Steps, arun, call, run
+from semcache_core.adapters.exchange import core_of
+from semcache_core.request.revalidation import Revalidation
 
 
 def cached_retriever(

@@ -16,10 +16,10 @@ from llamaindex_semcache.exchange import Purpose
 from llamaindex_semcache.llm import CachedLLM
 from llamaindex_semcache.nodes import sources_of
 from semcache_core import Request, SetupError, depends_on
-from semcache_core.adapting.exchange import core_of
-from semcache_core.adapting.surroundings import Surroundings
-from semcache_core.concurrency.steps import Steps, arun, call, run
-from semcache_core.path.revalidation import Revalidation
+from semcache_core._runtime.steps import Steps, arun, call, run
+from semcache_core.adapters.call_context import CallContext
+from semcache_core.adapters.exchange import core_of
+from semcache_core.request.revalidation import Revalidation
 
 
 class CachedQueryEngine(RetrieverQueryEngine):
@@ -68,7 +68,7 @@ class CachedQueryEngine(RetrieverQueryEngine):
 
         with depends_on([id_ for node in nodes for id_ in sources_of(node)]):
             purpose = Purpose(
-                query.query_str, list(map(_content, nodes)), surroundings=Surroundings()
+                query.query_str, list(map(_content, nodes)), call_context=CallContext()
             )
         # A copy, so that the engine's own query method runs, and the original stays as it is.
         engine: Any = copy.copy(self._engine)

@@ -20,10 +20,10 @@ from pydantic_core import to_jsonable_python
 from llamaindex_semcache.identity import identify
 from llamaindex_semcache.nodes import retrieved_within
 from semcache_core import Reply, Request, Result, SemanticCache
-from semcache_core.adapting.conversation import Message, chat_request
-from semcache_core.adapting.exchange import Exchange
-from semcache_core.adapting.replies import match_details, usage_in, with_new_call_ids, without_spend
-from semcache_core.adapting.surroundings import Surroundings
+from semcache_core.adapters.call_context import CallContext
+from semcache_core.adapters.conversation import Message, chat_request
+from semcache_core.adapters.exchange import Exchange
+from semcache_core.adapters.replies import match_details, usage_in, with_new_call_ids, without_spend
 from semcache_core.hints import around
 from semcache_core.policy.finishing import Reported, reported_finish
 
@@ -40,7 +40,7 @@ class Purpose:
     fillings: Sequence[str] = ()
     answering: bool = False
     output_schema: Mapping[str, Any] | None = None
-    surroundings: Surroundings | None = None
+    call_context: CallContext | None = None
     exchanges: list["LLMExchange"] = field(default_factory=list)
 
 
@@ -62,7 +62,7 @@ class LLMExchange(Exchange[Ending]):
         arguments: Mapping[str, Any],
         purpose: Purpose,
     ) -> None:
-        super().__init__(cache, purpose.surroundings)
+        super().__init__(cache, purpose.call_context)
         self._llm, self._prompt, self._arguments, self._purpose = llm, prompt, arguments, purpose
         texts = [prompt] if isinstance(prompt, str) else [m.content or "" for m in prompt]
         self.retrieved = retrieved_within(texts)

@@ -23,9 +23,9 @@ from llamaindex_semcache.exchange import Ending, LLMExchange, Purpose, Response,
 from llamaindex_semcache.nodes import watch_retrievals
 from llamaindex_semcache.prefix import Prompt, with_prefix_cache
 from semcache_core import SemanticCache, SetupError
-from semcache_core.adapting.exchange import core_of
-from semcache_core.adapting.surroundings import Surroundings
-from semcache_core.concurrency.steps import Steps, arun, call, run
+from semcache_core._runtime.steps import Steps, arun, call, run
+from semcache_core.adapters.call_context import CallContext
+from semcache_core.adapters.exchange import core_of
 
 _BASIC = [a + s + verb for a in ("", "a") for s in ("", "stream_") for verb in ("chat", "complete")]
 _ANSWERING = ("text_qa", "refine", "summary")  # the types of LlamaIndex's own answer prompts
@@ -195,7 +195,7 @@ def _purpose_of(args: Sequence[Any], kwargs: dict[str, Any], outer: Purpose) -> 
         fillings=[*outer.fillings, *(value for value in values.values() if isinstance(value, str))],
         answering=bool(template and template.metadata.get("prompt_type") in _ANSWERING),
         output_schema=output.model_json_schema() if output else None,
-        surroundings=outer.surroundings or Surroundings(),
+        call_context=outer.call_context or CallContext(),
         exchanges=[],
     )
 

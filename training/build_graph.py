@@ -11,9 +11,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from semcache_core.models import deberta, minilm
-from semcache_core.models.checkpoint import Weights
-from semcache_core.models.files import DEBERTA, MINILM
+from semcache_core.matching.models import deberta, minilm
+from semcache_core.matching.models.checkpoint import Weights
+from semcache_core.matching.models.files import DEBERTA, MINILM
 
 _OF_THE_RUNTIME = ("DynamicQuantizeMatMul", "Gelu")
 _WORDS = helper.make_tensor_value_info("words", TensorProto.FLOAT, ["texts", "n", 384])

@@ -19,12 +19,12 @@ from tqdm import tqdm
 
 from benchmarks import datasets
 from benchmarks.datasets import Labelled
+from semcache_core.matching.models.files import FITTED, MINILM
+from semcache_core.matching.models.minilm import MiniLM
 from semcache_core.matching.wording import trim
-from semcache_core.models.files import FITTED, MINILM
-from semcache_core.models.minilm import MiniLM
 from semcache_core.policy.classifier import BUCKETS, KINDS, word_features
 from semcache_core.policy.screen import UNSAFE
-from semcache_core.tables import read_table
+from semcache_core.tools.tables import read_table
 
 WRITTEN = Path(__file__).parent / "data"
 FRAMES = """What are the steps to, what's the way to, Is there a way to, tell me how to, steps to,

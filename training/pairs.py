@@ -9,9 +9,9 @@ import numpy as np
 from benchmarks import datasets
 from benchmarks.datasets import Labelled, Pair
 from semcache_core.matching.guards import veto
+from semcache_core.matching.models.files import MINILM
+from semcache_core.matching.models.minilm import MiniLM
 from semcache_core.matching.wording import canonical
-from semcache_core.models.files import MINILM
-from semcache_core.models.minilm import MiniLM
 
 FAMILIES = Path(__file__).parent / "data/families"
 OPENINGS = ["", "", "", "so", "ok", "i want to know", "quick question,", "just wondering", "help,"]

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
-from semcache_core.models.files import DEBERTA, MINILM, VERIFIER_TUNING
+from semcache_core.matching.models.files import DEBERTA, MINILM, VERIFIER_TUNING
 
 REFERENCE = Path(__file__).parent.parent / "tests/models/reference.json"
 PAIRS = [

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from safetensors.numpy import save_file
 
-from semcache_core.models.files import VERIFIER_TUNING
+from semcache_core.matching.models.files import VERIFIER_TUNING
 from training.pairs import tuning_pairs
 from training.tuning import batches, tuned
 

@@ -10,8 +10,8 @@ from tqdm import tqdm
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from benchmarks.datasets import Pair
-from semcache_core.models.deberta import MAX_OFFSET
-from semcache_core.models.files import DEBERTA
+from semcache_core.matching.models.deberta import MAX_OFFSET
+from semcache_core.matching.models.files import DEBERTA
 
 RANK = 16
 

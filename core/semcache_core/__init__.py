@@ -4,26 +4,24 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from semcache_core.cache import SemanticCache
-from semcache_core.errors import SetupError, StoreError
 from semcache_core.freshness import depends_on
 from semcache_core.hints import asking, history_as
 from semcache_core.matching.embedders import Embedder
 from semcache_core.matching.verifiers import LLMJudge
-from semcache_core.measurement.costs import Costs
-from semcache_core.measurement.stats import Stats
 from semcache_core.options import Price
 from semcache_core.policy.options import Intent, Policy
-from semcache_core.request import Reply, Request, Usage
-from semcache_core.results import Event, Result
-from semcache_core.scoping import scope
+from semcache_core.scope import scope
+from semcache_core.stats.costs import Costs
+from semcache_core.stats.stats import Stats
+from semcache_core.types import Event, Reply, Request, Result, SetupError, StoreError, Usage
 
 if TYPE_CHECKING:
-    from semcache_core.installation import doctor, download
-    from semcache_core.offline.calibration import calibrate
-    from semcache_core.offline.comparison import compare
-    from semcache_core.offline.replay import replay
-    from semcache_core.offline.review import review
-    from semcache_core.offline.warming import warm
+    from semcache_core.tools.calibration import calibrate
+    from semcache_core.tools.comparison import compare
+    from semcache_core.tools.installation import doctor, download
+    from semcache_core.tools.replay import replay
+    from semcache_core.tools.review import review
+    from semcache_core.tools.warming import warm
 
 __all__ = [
     "Costs",
@@ -56,13 +54,13 @@ __all__ = [
 
 # Tools that no request needs. They bring click, tabulate and tqdm, so they load on first use.
 _TOOLS = {
-    "calibrate": "offline.calibration",
-    "compare": "offline.comparison",
-    "doctor": "installation",
-    "download": "installation",
-    "replay": "offline.replay",
-    "review": "offline.review",
-    "warm": "offline.warming",
+    "calibrate": "tools.calibration",
+    "compare": "tools.comparison",
+    "doctor": "tools.installation",
+    "download": "tools.installation",
+    "replay": "tools.replay",
+    "review": "tools.review",
+    "warm": "tools.warming",
 }
 
 if not TYPE_CHECKING:

@@ -8,29 +8,27 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from semcache_core.concurrency.steps import arun, run
-from semcache_core.errors import SetupError
+from semcache_core._runtime.steps import arun, run
 from semcache_core.freshness import Sources
+from semcache_core.matching.models.defaults import default_embedder, default_judge
+from semcache_core.matching.models.files import named_folder
 from semcache_core.matching.verifiers import LLMJudge
-from semcache_core.measurement.judges import Judge, JudgeFunction
-from semcache_core.measurement.labels import name_labels
-from semcache_core.measurement.tokens import load_vocabularies
-from semcache_core.models.defaults import default_embedder, default_judge
-from semcache_core.models.files import named_folder
 from semcache_core.operations import Operations, reaching_store
 from semcache_core.options import Options, Price, checked_ttl
-from semcache_core.path.admission import Admission
-from semcache_core.path.audits import arm_of
-from semcache_core.path.matchers import Matchers
-from semcache_core.path.publishing import publish
-from semcache_core.path.request_path import RequestPath
 from semcache_core.policy.files import load_policy
 from semcache_core.policy.options import Policy
 from semcache_core.policy.screen import Screen
-from semcache_core.request import Request
-from semcache_core.results import Event, Result
-from semcache_core.scoping import checked, current_names
+from semcache_core.request.admission import Admission
+from semcache_core.request.audit import arm_of
+from semcache_core.request.matchers import Matchers
+from semcache_core.request.pipeline import RequestPath
+from semcache_core.request.publishing import publish
+from semcache_core.scope import checked, current_names
+from semcache_core.stats.judges import Judge, JudgeFunction
+from semcache_core.stats.labels import name_labels
+from semcache_core.stats.tokens import load_vocabularies
 from semcache_core.stores import Location, open_store
+from semcache_core.types import Event, Request, Result, SetupError
 
 
 class SemanticCache(Operations):

@@ -17,15 +17,15 @@ class Displayed:
     # The layouts know every result, so they are imported only when one is shown.
 
     def __repr__(self) -> str:
-        from semcache_core.reports.layouts import layout
-        from semcache_core.reports.text import as_text
+        from semcache_core.tools.reports.layouts import layout
+        from semcache_core.tools.reports.text import as_text
 
         return as_text(layout(self))
 
     def html(self) -> str:
         """One self-contained page."""
-        from semcache_core.reports.layouts import layout
-        from semcache_core.reports.page import as_page
+        from semcache_core.tools.reports.layouts import layout
+        from semcache_core.tools.reports.page import as_page
 
         return as_page(layout(self))
 

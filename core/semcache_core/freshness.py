@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from types import MappingProxyType
 
-from semcache_core.digests import digest
-from semcache_core.errors import SetupError
-from semcache_core.scoping import LABEL, Binding, checked
+from semcache_core._runtime.digests import digest
+from semcache_core.scope import LABEL, Binding, checked
+from semcache_core.types import SetupError
 
 Sources = str | Iterable[str] | Mapping[str, str | int | None]
 Versions = Mapping[str, str | None]

@@ -6,9 +6,8 @@ from contextvars import ContextVar
 from dataclasses import replace
 from types import MappingProxyType
 
-from semcache_core.errors import SetupError
-from semcache_core.request import Request
-from semcache_core.scoping import Binding
+from semcache_core.scope import Binding
+from semcache_core.types import Request, SetupError
 
 bound_hints: ContextVar[Mapping[str, str]] = ContextVar(
     "semcache_hints", default=MappingProxyType({})

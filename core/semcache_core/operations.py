@@ -7,21 +7,21 @@ from typing import Self, TypeVar
 
 from pydantic import BaseModel
 
-from semcache_core.errors import SetupError, StoreError
+from semcache_core.error_budget.fitting import learn
+from semcache_core.error_budget.progress import progress
+from semcache_core.error_budget.signals import Observation
 from semcache_core.freshness import tags
-from semcache_core.learning.fitting import learn
-from semcache_core.learning.progress import progress
-from semcache_core.learning.signals import Observation
-from semcache_core.measurement.costs import Costs
-from semcache_core.measurement.live import LiveReport, live_report
-from semcache_core.measurement.stats import Stats, summarise
-from semcache_core.measurement.tally import Tally
-from semcache_core.scoping import checked
+from semcache_core.scope import checked
 from semcache_core.state.entries import ADOPTED, Entry, block_record, parsed
 from semcache_core.state.samples import SLOTS, Sample, SampleKind, sample_tags
 from semcache_core.state.switch import OFF, off_flag
+from semcache_core.stats.costs import Costs
+from semcache_core.stats.live import LiveReport, live_report
+from semcache_core.stats.stats import Stats, summarise
+from semcache_core.stats.tally import Tally
 from semcache_core.stores.contract import Store, Write
 from semcache_core.stores.queue import settle
+from semcache_core.types import SetupError, StoreError
 
 M = TypeVar("M", bound=BaseModel)
 _MOST_ADOPTED = 10_000

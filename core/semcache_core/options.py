@@ -7,9 +7,8 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BeforeValidator, Field, InstanceOf, StringConstraints, TypeAdapter
 from pydantic.dataclasses import dataclass
 
-from semcache_core.errors import SetupError
 from semcache_core.policy.options import STRICT, ErrorBudget, Policy, Seconds, Text
-from semcache_core.results import Event
+from semcache_core.types import Event, SetupError
 
 _Amount = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1, strict=True)]

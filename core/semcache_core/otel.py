@@ -7,7 +7,7 @@ try:
 except ImportError as error:
     raise ImportError('This needs OpenTelemetry: pip install "safe-semcache[otel]"') from error
 
-from semcache_core.results import Event
+from semcache_core.types import Event
 
 _SECONDS = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1]
 _DISTANCES = [0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.45, 0.7, 1]

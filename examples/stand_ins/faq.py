@@ -11,8 +11,8 @@ from pathlib import Path
 from tqdm import tqdm
 
 from semcache_core import Policy, SemanticCache
-from semcache_core.models.defaults import default_embedder
-from semcache_core.tables import read_table
+from semcache_core.matching.models.defaults import default_embedder
+from semcache_core.tools.tables import read_table
 from stand_ins.wire import Json
 
 _SAMPLE = [

@@ -17,7 +17,7 @@ from pydantic import create_model
 from langchain_semcache import SemCache
 from langchain_semcache.identity import identify
 from semcache_core import depends_on, scope
-from semcache_core.digests import digest
+from semcache_core._runtime.digests import digest
 from stand_ins.openai_server import OpenAIServer
 from tests.helpers import OTHER, PARAPHRASE, QUESTION, TRAP, python
 

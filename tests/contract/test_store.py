@@ -3,15 +3,15 @@
 import numpy as np
 import pytest
 
-from semcache_core.digests import beside
+from semcache_core._runtime.digests import colocated
+from semcache_core._runtime.vectors import unit
 from semcache_core.stores import open_store
 from semcache_core.stores.contract import REMOVALS_REMEMBERED, Record, Write
-from semcache_core.vectors import unit
 from tests.helpers import eventually
 
 
 def digest(name, home="7"):
-    return beside(home, name)
+    return colocated(home, name)
 
 
 A, B, C = digest("a"), digest("b"), digest("c")
@@ -29,12 +29,16 @@ def store(request, clock):
 
 @pytest.fixture
 def put(store, clock):
-    def put(name, *, tags=(), vector=None, partition=A, kind="entry", ticket=None, unless=()):
+    def put(
+        name, *, tags=(), vector=None, partition=A, kind="entry", invalidation_token=None, unless=()
+    ):
         vector = None if vector is None else unit(vector)
         record = Record(
             digest(name), kind, name.encode(), frozenset(tags), clock() + 60, partition, vector
         )
-        return store.write([Write(record, ticket or store.read([A]).ticket, unless)])[0]
+        return store.write(
+            [Write(record, invalidation_token or store.read([A]).invalidation_token, unless)]
+        )[0]
 
     return put
 
@@ -107,20 +111,20 @@ def test_removal_reaches_past_one_page(store, put):
 
 
 def test_a_write_loses_only_to_a_matching_removal_since_its_ticket(store, put):
-    ticket = store.read([A]).ticket
+    invalidation_token = store.read([A]).invalidation_token
     store.remove([A, B])
-    assert not put("stale", tags=[A, B, C], ticket=ticket)
-    assert put("unrelated", tags=[A, C], ticket=ticket)
+    assert not put("stale", tags=[A, B, C], invalidation_token=invalidation_token)
+    assert put("unrelated", tags=[A, C], invalidation_token=invalidation_token)
     assert put("later", tags=[A, B])
     assert present(store, "stale", "unrelated", "later") == ["later", "unrelated"]
 
 
 def test_a_ticket_older_than_the_log_is_refused(store, put):
-    ticket = store.read([A]).ticket
+    invalidation_token = store.read([A]).invalidation_token
     store.remove([A])
     for _ in range(REMOVALS_REMEMBERED):
         store.remove([B])
-    assert not put("stale", tags=[A], ticket=ticket)
+    assert not put("stale", tags=[A], invalidation_token=invalidation_token)
 
 
 def test_flags_forbid_writes_and_outlive_clearing(store, put):
@@ -151,7 +155,7 @@ def test_one_call_reaches_records_of_every_home(store, clock):
         Record(key, "entry", key.encode(), frozenset([A]), clock() + 60, key, unit([1, place]))
         for place, key in enumerate(keys)
     ]
-    tickets = [store.read([key]).ticket for key in keys]
+    tickets = [store.read([key]).invalidation_token for key in keys]
     assert store.write(list(map(Write, records, tickets))) == [True] * 16
     assert (sorted(store.read(keys).bodies), len(store.scan("entry", [A], 10))) == (keys, 10)
     assert [name for name, _ in nearest(store, [1, 0], keys, 3)] == keys[:3]

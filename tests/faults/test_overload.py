@@ -8,8 +8,8 @@ import pytest
 from openai import OpenAI
 
 from semcache_core import Embedder, Policy, Request, depends_on, scope
-from semcache_core.concurrency import breaker
-from semcache_core.stores.embedded.store import EmbeddedStore
+from semcache_core._runtime import breaker
+from semcache_core.stores.sqlite.store import SQLiteStore
 from stand_ins.redis_server import free_port
 from tests.helpers import PARAPHRASE, QUESTION, eventually, recovers
 
@@ -46,14 +46,14 @@ async def test_overload_is_shed_and_not_queued(make):
 @pytest.fixture
 def held_writes(monkeypatch):
     """The store's writes wait for `go`, and the size of each batch is noted."""
-    go, batches, write = threading.Event(), [], EmbeddedStore.write
+    go, batches, write = threading.Event(), [], SQLiteStore.write
 
     def held(store, writes):
         go.wait()
         batches.append(len(writes))
         return write(store, writes)
 
-    monkeypatch.setattr(EmbeddedStore, "write", held)
+    monkeypatch.setattr(SQLiteStore, "write", held)
     yield go, batches
     go.set()
 

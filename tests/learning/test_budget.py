@@ -9,8 +9,8 @@ import pytest
 
 from benchmarks.datasets import HELD_OUT, json_rows
 from semcache_core import Intent, Policy, Request, SemanticCache, review, scope
-from semcache_core.learning.grouping import group_of
-from semcache_core.models.defaults import default_judge
+from semcache_core.error_budget.grouping import group_of
+from semcache_core.matching.models.defaults import default_judge
 from tests.adapters.doors import DOORS, read
 from tests.helpers import PARAPHRASE, QUESTION, TRAP, python
 from tests.learning.traffic import OPTIONS, TOPICS, embed, questions, send, served, usual

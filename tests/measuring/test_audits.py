@@ -5,9 +5,9 @@ import threading
 import pytest
 
 from semcache_core import Costs, LLMJudge, Policy, Reply, SemanticCache, scope
-from semcache_core.measurement.costs import payoff
-from semcache_core.measurement.judges import Judge
-from semcache_core.measurement.stats import figures_of
+from semcache_core.stats.costs import payoff
+from semcache_core.stats.judges import Judge
+from semcache_core.stats.stats import figures_of
 from stand_ins.wire import Answer
 from tests.adapters.doors import DOORS, langchain_global, read
 from tests.helpers import OTHER, PARAPHRASE, QUESTION

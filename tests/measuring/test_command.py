@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from semcache_core import scope
-from semcache_core.cli import main
+from semcache_core.tools.cli import main
 from tests.helpers import OTHER, PARAPHRASE, QUESTION, TRAP, python
 
 
@@ -138,7 +138,7 @@ def test_commands_that_need_no_model_load_none(make, on_file):
     make(**on_file).close()
     script = """
 import sys
-from semcache_core.cli import main
+from semcache_core.tools.cli import main
 for name in ("stats", "list", "disable", "enable", "review", "doctor", "invalidate --all"):
     main(name.split(), standalone_mode=False)
 print("loaded:", *{"onnxruntime", "tokenizers", "matplotlib"} & set(sys.modules))

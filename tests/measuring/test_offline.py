@@ -7,7 +7,7 @@ import re
 import pytest
 
 from semcache_core import Policy, SemanticCache, SetupError, calibrate, replay, scope
-from semcache_core.offline.pairs import read_pairs
+from semcache_core.tools.pairs import read_pairs
 from tests.helpers import OTHER, PARAPHRASE, QUESTION, ROOT, TRAP
 
 WORDS = ["".join(letters) for letters in itertools.product("bcdfgklm", "aeiou", "prstvz", "aeiou")]

@@ -6,10 +6,10 @@ import pytest
 from safetensors.numpy import load_file
 
 from semcache_core import Policy
-from semcache_core.models.deberta import Deberta
-from semcache_core.models.defaults import default_embedder
-from semcache_core.models.files import DEBERTA, VERIFIER_TUNING
-from semcache_core.vectors import distance
+from semcache_core._runtime.vectors import distance
+from semcache_core.matching.models.deberta import Deberta
+from semcache_core.matching.models.defaults import default_embedder
+from semcache_core.matching.models.files import DEBERTA, VERIFIER_TUNING
 
 REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_bytes())
 

@@ -10,7 +10,7 @@ from redisvl.utils.vectorize import CustomVectorizer
 
 from langchain_semcache import SemCache
 from semcache_core import Embedder, LLMJudge, Policy
-from semcache_core.models.files import DEBERTA, MINILM
+from semcache_core.matching.models.files import DEBERTA, MINILM
 from stand_ins.redis_server import free_port
 from tests.helpers import OTHER, PARAPHRASE, QUESTION, TRAP, python
 

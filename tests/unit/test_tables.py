@@ -1,6 +1,6 @@
 import pytest
 
-from semcache_core.tables import read_table
+from semcache_core.tools.tables import read_table
 
 
 def read(tmp_path, content):

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from semcache_core.concurrency.budget import Budget
-from semcache_core.concurrency.lanes import Lane
-from semcache_core.concurrency.memo import Memo
-from semcache_core.concurrency.steps import Steps
-from semcache_core.digests import digest
-from semcache_core.errors import SetupError
-from semcache_core.vectors import Vector, unit
+from semcache_core._runtime.deadline import Deadline
+from semcache_core._runtime.digests import digest
+from semcache_core._runtime.memo import Memo
+from semcache_core._runtime.steps import Steps
+from semcache_core._runtime.vectors import Vector, unit
+from semcache_core._runtime.workers import WorkerPool
+from semcache_core.types import SetupError
 
 # LangChain's, LlamaIndex's and RedisVL's, in that order.
 _METHODS = ("embed_query", "get_query_embedding", "embed")
@@ -33,7 +33,7 @@ class Embedder:
     ) -> None:
         self._function = _as_function(source, model)
         self.name = name or _name_of(source, model)
-        self.lane = Lane("embedder", 16)
+        self.pool = WorkerPool("embedder", 16)
         self._known: Memo[str, Vector] = Memo(_REMEMBERED_BYTES, lambda vector: vector.nbytes)
 
     def __call__(self, text: str) -> Vector:
@@ -42,10 +42,10 @@ class Embedder:
             self._known.put(digest(text), vector)
         return vector
 
-    def embed(self, text: str, budget: Budget) -> Steps[Vector]:
+    def embed(self, text: str, deadline: Deadline) -> Steps[Vector]:
         if (vector := self.recall(text)) is not None:
             return vector
-        return (yield from budget.spend(self.lane, partial(self, text)))
+        return (yield from deadline.spend(self.pool, partial(self, text)))
 
     def recall(self, text: str) -> Vector | None:
         return self._known.get(digest(text))

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from semcache_core.concurrency.budget import Budget
-from semcache_core.concurrency.steps import Steps
-from semcache_core.digests import digest
+from semcache_core._runtime.deadline import Deadline
+from semcache_core._runtime.digests import digest
+from semcache_core._runtime.steps import Steps
 from semcache_core.matching.embedders import Embedder
 from semcache_core.matching.guards import veto
 from semcache_core.matching.verifiers import Verifier
-from semcache_core.results import Candidate
+from semcache_core.types import Candidate
 
 CANDIDATES = 5
 _VERIFICATIONS = 2
@@ -37,7 +37,7 @@ class Matcher:
         self,
         question: str,
         nearest: Sequence[tuple[str, float]],
-        budget: Budget,
+        deadline: Deadline,
         *,
         first_only: bool = False,
     ) -> Steps[list[Candidate]]:
@@ -45,7 +45,7 @@ class Matcher:
         judged: list[Candidate] = []
         verifications = 0
         if self.verifier.timeout:
-            budget = Budget(self.verifier.timeout)
+            deadline = Deadline(self.verifier.timeout)
         for stored, distance in nearest:
             if distance > self.far:
                 return [*judged, Candidate(stored, distance, "no stored question is near enough")]
@@ -57,7 +57,7 @@ class Matcher:
             else:
                 verifications += 1
                 verify = partial(self.verifier.confidence, stored, question)
-                score = yield from budget.spend(self.verifier.lane, verify)
+                score = yield from deadline.spend(self.verifier.pool, verify)
                 same = score >= self.confidence
                 verdict = VERIFIED if same else "the verifier found the questions different"
             judged.append(Candidate(stored, distance, verdict, score))

@@ -9,16 +9,15 @@ from typing import Any, Self
 from jsonschema import Draft202012Validator
 from referencing import Registry
 
-from semcache_core.adapting.exchange import Exchange
-from semcache_core.adapting.prefix import prompt_cache_key
-from semcache_core.adapting.replies import match_details, usage_in, zeroed
+from semcache_core._runtime.steps import Steps
+from semcache_core.adapters.exchange import Exchange
+from semcache_core.adapters.prefix import prompt_cache_key
+from semcache_core.adapters.replies import match_details, usage_in, zeroed
 from semcache_core.cache import SemanticCache
-from semcache_core.concurrency.steps import Steps
 from semcache_core.openai import chat, responses
 from semcache_core.policy.finishing import Reported
-from semcache_core.request import Reply, Request
-from semcache_core.results import Result
 from semcache_core.state.address import lasting_headers
+from semcache_core.types import Reply, Request, Result
 
 Json = dict[str, Any]
 _EVENT_END = re.compile(rb"\r?\n\r?\n")

@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Any
 from uuid import uuid4
 
-from semcache_core.adapting.conversation import Message, chat_request
-from semcache_core.adapting.replies import with_new_call_ids
+from semcache_core.adapters.conversation import Message, chat_request
+from semcache_core.adapters.replies import with_new_call_ids
 from semcache_core.policy.finishing import Reported, reported_finish
-from semcache_core.request import Reply, Request
+from semcache_core.types import Reply, Request
 
 Json = dict[str, Any]
 PATH = "/responses"

@@ -5,7 +5,7 @@ from typing import Any
 
 from semcache_core.policy.options import Policy
 from semcache_core.policy.sensitive import has_secret
-from semcache_core.request import Request, strings_in
+from semcache_core.types import Request, strings_in
 
 _SERVER_STATE = """conversation background previous_response_id use_previous_response_id
     track_previous_responses""".split()

@@ -7,8 +7,8 @@ from functools import cache
 import numpy as np
 from safetensors.numpy import load_file
 
-from semcache_core.models.files import FITTED
-from semcache_core.vectors import Vector
+from semcache_core._runtime.vectors import Vector
+from semcache_core.matching.models.files import FITTED
 
 BUCKETS = 1 << 15
 KINDS = (

@@ -4,8 +4,8 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from semcache_core.errors import SetupError
 from semcache_core.policy.options import Intent, Policy
+from semcache_core.types import SetupError
 
 _FORMAT = 1
 _DEFAULTS = asdict(Policy()) | {"intents": None}, asdict(Intent("informational")) | {"name": None}

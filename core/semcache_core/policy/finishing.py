@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from semcache_core.digests import digest
-from semcache_core.request import Finish
+from semcache_core._runtime.digests import digest
+from semcache_core.types import Finish
 
 # "unstated": the reply has a place for the reason, and it is empty.
 Reported = Finish | Literal["unstated"] | None

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from semcache_core.policy.limits import MAX_ANSWER_CHARACTERS
 from semcache_core.policy.options import Policy
 from semcache_core.policy.sensitive import has_secret, repeats_personal_data
-from semcache_core.request import Reply, strings_in
+from semcache_core.types import Reply, strings_in
 
 _SPOKEN_CHARACTERS = 4000
 _UNFINISHED = {

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import TypeVar
 
-from semcache_core.concurrency.budget import Budget
-from semcache_core.concurrency.lanes import Lane
-from semcache_core.concurrency.steps import Steps
-from semcache_core.errors import Bypass
-from semcache_core.request import Request
+from semcache_core._runtime.deadline import Deadline
+from semcache_core._runtime.steps import Steps
+from semcache_core._runtime.workers import WorkerPool
+from semcache_core.types import Bypass, Request
 
 T = TypeVar("T")
 
@@ -16,7 +15,7 @@ MAX_ANSWER_CHARACTERS = 2_000_000
 MAX_SCOPE_VALUES, MAX_SCOPE_CHARACTERS = 2000, 100_000
 MAX_SOURCES = 2000
 _READ_INLINE = 20_000  # characters; more would hold up an event loop
-_READER = Lane("reader of long texts", 4, local_model=True)
+_READER = WorkerPool("reader of long texts", 4, local_model=True)
 
 
 def check_size(request: Request, names: Mapping[str, object], sources: Sized) -> None:
@@ -33,8 +32,8 @@ def check_size(request: Request, names: Mapping[str, object], sources: Sized) ->
         raise Bypass(f"the request has over {MAX_SOURCES:,} sources")
 
 
-def scanned(texts: Iterable[str], job: Callable[[], T], budget: Budget) -> Steps[T]:
+def scanned(texts: Iterable[str], job: Callable[[], T], deadline: Deadline) -> Steps[T]:
     """Run a job that reads these texts: here if they are short, else in a worker thread."""
     if sum(map(len, texts)) <= _READ_INLINE:
         return job()
-    return (yield from budget.spend(_READER, job))
+    return (yield from deadline.spend(_READER, job))

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, ConfigDict, Field, StringConstraints
 from pydantic.dataclasses import dataclass
 
-from semcache_core.errors import SetupError
+from semcache_core.types import SetupError
 
 
 def _distance(value: float) -> float:

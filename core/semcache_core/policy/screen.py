@@ -5,17 +5,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
-from semcache_core.concurrency.budget import Budget
-from semcache_core.concurrency.memo import Memo
-from semcache_core.concurrency.steps import Steps, run
+from semcache_core._runtime.deadline import Deadline
+from semcache_core._runtime.memo import Memo
+from semcache_core._runtime.steps import Steps, run
+from semcache_core._runtime.vectors import Vector, distance
 from semcache_core.matching.embedders import Embedder
 from semcache_core.matching.wording import canonical, trim
 from semcache_core.policy import calls, classifier, shapes
 from semcache_core.policy.limits import scanned
 from semcache_core.policy.options import DEFAULT_INTENT, Intent, Policy
-from semcache_core.request import Request
-from semcache_core.scoping import Names
-from semcache_core.vectors import Vector, distance
+from semcache_core.scope import Names
+from semcache_core.types import Request
 
 log = logging.getLogger("semcache")
 MAX_QUESTION_CHARACTERS = 500
@@ -68,42 +68,42 @@ class Screen:
     def warn_of_bypassed_examples(self) -> None:
         for intent in (intent for intent in self._policy.intents if self._policy.screened):
             for text in intent.examples:
-                ruling = run(self._on_question(text, True, Budget(_PATIENCE_SECONDS)))
+                ruling = run(self._on_question(text, True, Deadline(_PATIENCE_SECONDS)))
                 if ruling.reuse == "never":
                     log.warning(_BYPASSED_EXAMPLE, text, intent.name, ruling.reason)
                     break
 
-    def rule(self, request: Request, names: Names, budget: Budget) -> Steps[Ruling]:
+    def rule(self, request: Request, names: Names, deadline: Deadline) -> Steps[Ruling]:
         check = partial(calls.objection, request, self._policy)
-        if reason := (yield from scanned(request.texts(), check, budget)):
+        if reason := (yield from scanned(request.texts(), check, deadline)):
             return Ruling("never", reason)
         if request.continuation and any(
             turn.get("role") == "tool" for turn in request.history[-1:]
         ):
             return Ruling("verbatim", "the request is a step of an agent")
         if reason := self._more_than_a_question(request):
-            return (yield from self._on_other_text(request.question, reason, budget))
+            return (yield from self._on_other_text(request.question, reason, deadline))
         asked = request.question, "user" in names
         if (ruling := self._rulings.get(asked)) is None:
-            ruling = yield from self._on_question(*asked, budget)
+            ruling = yield from self._on_question(*asked, deadline)
             if not any(intent.predicate for intent in self._policy.intents):  # it may have state
                 self._rulings.put(asked, ruling)
         return ruling
 
-    def _on_other_text(self, text: str, reason: str, budget: Budget) -> Steps[Ruling]:
+    def _on_other_text(self, text: str, reason: str, deadline: Deadline) -> Steps[Ruling]:
         # The classifier knows questions, so on other text only a sure verdict counts.
         for part in shapes.asked_parts(text):
-            kinds, _ = yield from self._read(part, budget)
+            kinds, _ = yield from self._read(part, deadline)
             if unsafe := _unsafe(kinds, SURE):
                 return unsafe
         return Ruling("verbatim", reason)
 
-    def _on_question(self, question: str, has_user: bool, budget: Budget) -> Steps[Ruling]:
+    def _on_question(self, question: str, has_user: bool, deadline: Deadline) -> Steps[Ruling]:
         if shapes.mixed_with_context(question):
-            return (yield from self._on_other_text(question, _MIXED, budget))
+            return (yield from self._on_other_text(question, _MIXED, deadline))
         if self._policy.screened and (reason := shapes.wording_matters(question)):
-            return (yield from self._on_other_text(question, reason, budget))
-        kinds, embedding = yield from self._read(question, budget)
+            return (yield from self._on_other_text(question, reason, deadline))
+        kinds, embedding = yield from self._read(question, deadline)
         intent = self._claimed(question, embedding)
         if intent and intent.requires_user:
             if not has_user:
@@ -125,10 +125,10 @@ class Screen:
             return "the model is told to transform the text"
         return None
 
-    def _read(self, text: str, budget: Budget) -> Steps[tuple[dict[str, float], Vector | None]]:
+    def _read(self, text: str, deadline: Deadline) -> Steps[tuple[dict[str, float], Vector | None]]:
         embedding = None
         if self._embedder and (self._policy.screened or self._examples):
-            embedding = yield from self._embedder.embed(trim(text), budget)
+            embedding = yield from self._embedder.embed(trim(text), deadline)
         kinds = classifier.kinds(trim(text), embedding) if self._policy.screened else {"info": 1.0}
         return kinds, embedding
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from semcache_core.matching.wording import trim
 from semcache_core.policy.classifier import orders_a_transformation
-from semcache_core.request import Request, strings_in
+from semcache_core.types import Request, strings_in
 
 _SENTENCE_END = re.compile(r"(?<=[.?!])\s+|\n")
 _LABEL = re.compile(

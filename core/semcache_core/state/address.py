@@ -5,11 +5,10 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from semcache_core.digests import beside, digest
-from semcache_core.errors import Bypass, SetupError
+from semcache_core._runtime.digests import colocated, digest
 from semcache_core.policy.options import Intent
-from semcache_core.request import Request
-from semcache_core.scoping import LABEL, Names, checked, current_names, home
+from semcache_core.scope import LABEL, Names, checked, current_names, shard_key
+from semcache_core.types import Bypass, Request, SetupError
 
 _PUBLIC = "public:"
 # Parameters that say who asked, and those that change only how an answer travels.
@@ -48,8 +47,8 @@ def scope_digest(request: Request, names: Names, history: object) -> str:
     """All that changes the answer, apart from the question."""
     settings = {k: v for k, v in request.parameters.items() if k not in _NO_EFFECT}
     settings["extra_headers"] = lasting_headers(settings.get("extra_headers") or {})
-    return beside(
-        home(names),
+    return colocated(
+        shard_key(names),
         request.endpoint,
         request.model,
         {k: v for k, v in settings.items() if v is not None},
@@ -71,23 +70,23 @@ class Space:
 
     @classmethod
     def private(cls, scope: str, intent: Intent | None) -> "Space":
-        return cls(beside(scope, "private", intent.name if intent else None))
+        return cls(colocated(scope, "private", intent.name if intent else None))
 
     @classmethod
     def published(cls, names: Names) -> "Space":
         return cls(digest("public", dict(names)), public=True)
 
     def verbatim_key(self, question: str) -> str:
-        return beside(self.id, "verbatim", question)
+        return colocated(self.id, "verbatim", question)
 
     def canonical_key(self, form: str) -> str:
-        return beside(self.id, "canonical", form)
+        return colocated(self.id, "canonical", form)
 
     def wording_key(self, form: str, matcher: str) -> str:
-        return beside(self.id, "wording", form, matcher)
+        return colocated(self.id, "wording", form, matcher)
 
     def partition(self, embedder: str, size: int) -> str:
-        return beside(self.id, embedder, size)
+        return colocated(self.id, embedder, size)
 
 
 def public_flag(names: Names) -> str:

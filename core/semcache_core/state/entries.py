@@ -5,9 +5,9 @@ from typing import TypeVar
 from pydantic import BaseModel, JsonValue
 
 from semcache_core.freshness import tags
-from semcache_core.request import Usage
-from semcache_core.scoping import Value
+from semcache_core.scope import Value
 from semcache_core.stores.contract import Record
+from semcache_core.types import Usage
 
 M = TypeVar("M", bound=BaseModel)
 ADOPTED = tags({"semcache": "adopted"})

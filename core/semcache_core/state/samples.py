@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from semcache_core.digests import beside
+from semcache_core._runtime.digests import colocated
 from semcache_core.freshness import tags
 from semcache_core.state.entries import Entry
 from semcache_core.state.turn import Turn
@@ -47,5 +47,5 @@ def sample_record(
     labels = (
         entry.tags() | tags(turn.names) | tags({"source": list(turn.sources)}) | sample_tags(kind)
     )
-    key = beside(match[0], "sample", kind, int(match, 16) % SLOTS)
+    key = colocated(match[0], "sample", kind, int(match, 16) % SLOTS)
     return Record(key, "note", sample.model_dump_json().encode(), labels, entry.expires_at)

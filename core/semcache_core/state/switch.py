@@ -1,6 +1,6 @@
 """The kill switch, as flags in the store."""
 
-from semcache_core.scoping import checked
+from semcache_core.scope import checked
 
 OFF = "off:"
 DISABLED = "the cache is disabled"

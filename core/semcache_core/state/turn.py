@@ -6,22 +6,21 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from semcache_core.concurrency.budget import Budget
-from semcache_core.concurrency.flights import Lease
-from semcache_core.digests import beside
+from semcache_core._runtime.deadline import Deadline
+from semcache_core._runtime.digests import colocated
+from semcache_core._runtime.single_flight import Lease
+from semcache_core._runtime.vectors import Vector
+from semcache_core.error_budget.learner import Lesson
 from semcache_core.freshness import Versions
-from semcache_core.learning.learner import Lesson
 from semcache_core.matching.matcher import Matcher
 from semcache_core.matching.wording import canonical, trim
 from semcache_core.policy.calls import wants_structure
 from semcache_core.policy.options import Intent
-from semcache_core.request import Request
-from semcache_core.results import AlertKind, ArmName, Estimate, Result
-from semcache_core.scoping import Names, home
+from semcache_core.scope import Names, shard_key
 from semcache_core.state.address import Space
 from semcache_core.state.entries import Entry
 from semcache_core.stores.contract import Kind
-from semcache_core.vectors import Vector
+from semcache_core.types import AlertKind, ArmName, Estimate, Request, Result
 
 
 @dataclass
@@ -36,13 +35,15 @@ class Turn:
     reusable_because: str
     intent: Intent | None  # None: verbatim matches only
     matcher: Matcher | None
-    budget: Budget
+    deadline: Deadline
     # Turns a stored answer into the caller's type. If it raises, the entry is corrupt.
     restore: Callable[[Any], Any] = lambda answer: answer
     kind: Kind = "entry"
     # The same scope without its history, for a question that needs none.
     outside_conversation: Space | None = None
-    ticket: str | None = None  # from before the answer was made; without one, nothing is stored
+    invalidation_token: str | None = (
+        None  # from before the answer was made; without one, nothing is stored
+    )
     vector: Vector | None = None
     lease: Lease | None = None
     unclaim: Callable[[], None] | None = None  # releases other processes
@@ -61,7 +62,7 @@ class Turn:
 
     def match_with(self, stored: str) -> str:
         """Names a pair of questions for these callers, whatever the model or the documents."""
-        return beside(home(self.names), "match", sorted([self.form, canonical(stored)]))
+        return colocated(shard_key(self.names), "match", sorted([self.form, canonical(stored)]))
 
     @property
     def intent_name(self) -> str | None:

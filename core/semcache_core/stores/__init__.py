@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from semcache_core.errors import SetupError
 from semcache_core.stores.contract import Store
-from semcache_core.stores.embedded.store import EmbeddedStore
+from semcache_core.stores.sqlite.store import SQLiteStore
+from semcache_core.types import SetupError
 
 if TYPE_CHECKING:
     from redis import Redis, RedisCluster
@@ -42,4 +42,4 @@ def open_store(
     path = None if location == ":memory:" else Path(location).expanduser().absolute()
     if not (create or (path and path.is_file())):
         raise SetupError(f"There is no store at {location}.")
-    return EmbeddedStore(path, max_entries or 100_000, clock)
+    return SQLiteStore(path, max_entries or 100_000, clock)

@@ -12,12 +12,12 @@ from contextlib import suppress
 from functools import partial
 from uuid import uuid4
 
-from semcache_core.concurrency.budget import Budget
-from semcache_core.concurrency.forks import ForkSafe, at_fork
-from semcache_core.concurrency.lanes import Lane
-from semcache_core.concurrency.steps import Steps, wait
-from semcache_core.errors import Fault
+from semcache_core._runtime.deadline import Deadline
+from semcache_core._runtime.forks import ForkSafe, at_fork
+from semcache_core._runtime.steps import Steps, wait
+from semcache_core._runtime.workers import WorkerPool
 from semcache_core.stores.contract import Store
+from semcache_core.types import Fault
 
 _LAPSE_SECONDS, _RENEWAL_SECONDS = 3.0, 0.5
 _FIRST_POLL, _LONGEST_POLL = 0.01, 0.1
@@ -28,8 +28,8 @@ at_fork(after_in_child=lambda: _process.append(uuid4().hex))
 class Claims(ForkSafe):
     def __init__(self, store: Store, timeout: float) -> None:
         self._store, self._timeout = store, timeout
-        self._lane = Lane("store", store.concurrency)
-        self._renewals = Lane("claims", 1)
+        self._pool = WorkerPool("store", store.concurrency)
+        self._renewals = WorkerPool("claims", 1)
         super().__init__()
 
     def _reset(self) -> None:
@@ -38,19 +38,19 @@ class Claims(ForkSafe):
         self._renewing = False
 
     def join(
-        self, key: str, ends: float, budget: Budget, *, may_wait: bool
+        self, key: str, ends: float, deadline: Deadline, *, may_wait: bool
     ) -> Steps[Callable[[], None]]:
         """Claim the key, or wait for its holder. Returns what to call once the answer is in."""
         thread = f"{_process[-1]} {threading.get_ident()}"
         me, pause = f"{thread} {uuid4().hex}", _FIRST_POLL
         claim = partial(self._store.claim, key, me, _LAPSE_SECONDS)
         with suppress(Fault):  # at worst, the model is called twice
-            holder = leader = yield from budget.spend(self._lane, claim)
+            holder = leader = yield from deadline.spend(self._pool, claim)
             may_wait = may_wait and not leader.startswith(thread)
             while may_wait and holder == leader and time.monotonic() < ends:
                 yield from wait(Future(), pause)
                 pause = min(2 * pause, _LONGEST_POLL)
-                holder = yield from Budget(self._timeout).spend(self._lane, claim)
+                holder = yield from Deadline(self._timeout).spend(self._pool, claim)
             if holder == me:
                 self._hold(me, key, ends)
         return partial(self._release, me)
@@ -64,7 +64,7 @@ class Claims(ForkSafe):
 
     def _release(self, holder: str) -> None:
         if held := self._held.pop(holder, None):
-            self._lane.submit(partial(self._store.claim, held[0], holder, 0))
+            self._pool.submit(partial(self._store.claim, held[0], holder, 0))
 
     def _renew(self) -> None:
         while self._renewing:

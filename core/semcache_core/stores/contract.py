@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
-from semcache_core.errors import SetupError
-from semcache_core.vectors import Vector
+from semcache_core._runtime.vectors import Vector
+from semcache_core.types import SetupError
 
 FORMAT = 1
 # An entry holds an answer. A note is bookkeeping, such as a remembered wording.
@@ -29,14 +29,14 @@ class Write(NamedTuple):
     """It is refused if one of these flags is set, or a removal since the ticket matches it."""
 
     record: Record
-    ticket: str | None = None
+    invalidation_token: str | None = None
     unless: Collection[str] = ()
     replacing: bytes | None = None  # if given, the body that the key must still have
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    ticket: str  # stands for the latest removal, in the home of the first key read
+    invalidation_token: str  # stands for the latest removal, in the home of the first key read
     flags: frozenset[str]
     bodies: dict[str, bytes]
 

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from concurrent import futures
 from concurrent.futures import Future
 
-from semcache_core.concurrency.breaker import Breaker
-from semcache_core.concurrency.budget import Budget
-from semcache_core.concurrency.forks import ForkSafe, at_fork
-from semcache_core.concurrency.steps import Steps
-from semcache_core.errors import Fault
+from semcache_core._runtime.breaker import Breaker
+from semcache_core._runtime.deadline import Deadline
+from semcache_core._runtime.forks import ForkSafe, at_fork
+from semcache_core._runtime.steps import Steps
 from semcache_core.stores.contract import Store, Write
+from semcache_core.types import Fault
 
 _MOST_WRITES, _MOST_BYTES, _BATCH = 2000, 64 << 20, 200
 _PATIENCE_SECONDS = 30
@@ -84,11 +84,11 @@ class WriteQueue(ForkSafe):
         return batch
 
 
-def landed(names: Iterable[str], budget: Budget) -> Steps[None]:
+def landed(names: Iterable[str], deadline: Deadline) -> Steps[None]:
     """Wait for this process's writes to these keys or partitions."""
     for future, since in filter(None, map(_pending.get, names)):
         if not future.done() and time.monotonic() - since < _STUCK_SECONDS:
-            yield from budget.wait_for(future, share=0.5)
+            yield from deadline.wait_for(future, share=0.5)
 
 
 def settle() -> None:

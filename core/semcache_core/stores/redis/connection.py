@@ -10,7 +10,7 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 from redisvl.redis.connection import RedisConnectionFactory
 
-from semcache_core.errors import SetupError
+from semcache_core.types import SetupError
 
 _SOCKET_SECONDS = 2  # requests stop waiting much sooner; this frees the thread
 _SETTINGS: dict[str, Any] = {

@@ -14,8 +14,8 @@ from redisvl.query.filter import FilterExpression, Tag
 from redisvl.redis.utils import convert_bytes
 from redisvl.schema import IndexSchema
 
+from semcache_core._runtime.vectors import Vector, tidy
 from semcache_core.stores.contract import Kind, Neighbour
-from semcache_core.vectors import Vector, tidy
 
 _INDEXING_SECONDS = 60
 _MOST_RESULTS = 10_000  # Redis refuses a search for more

@@ -52,7 +52,7 @@ class Shard:
 
     def read(self, keys: Sequence[str]) -> Snapshot:
         known = self._known_flags
-        ticket, rewound, members, format_, *bodies = self._run(
+        invalidation_token, rewound, members, format_, *bodies = self._run(
             "read",
             [self._removals, self._flags, self._format, *(self._prefix + key for key in keys)],
             [uuid4().hex, FORMAT, self._ticket],
@@ -62,18 +62,18 @@ class Shard:
         if rewound or not {flag for flag in known if flag.startswith(_MARK)} <= flags:
             self._restore(_unmarked(known) - flags, rewound=rewound)
             return self.read(keys)
-        self._ticket, self._known_flags = text(ticket), flags
+        self._ticket, self._known_flags = text(invalidation_token), flags
         found = {
             key: body.encode() if isinstance(body, str) else body
             for key, body in zip(keys, bodies, strict=True)
             if body
         }
-        return Snapshot(text(ticket), _unmarked(flags), found)
+        return Snapshot(text(invalidation_token), _unmarked(flags), found)
 
     def write(self, writes: Sequence[Write]) -> list[bool]:
         together = self.node().pipeline(transaction=False)
         together.script_load(_SCRIPTS["write"])
-        for record, ticket, unless, replacing in writes:
+        for record, invalidation_token, unless, replacing in writes:
             fields: list[Any] = ["kind", record.kind, "body", record.body]
             if record.vector is not None:
                 self.indexes.of(len(record.vector))
@@ -81,7 +81,7 @@ class Shard:
                 fields += [vector_field(len(record.vector)), record.vector.tobytes()]
             keys = self._removals, self._flags, self._prefix + record.key
             life = math.ceil((record.expires_at - self._clock()) * 1000)
-            terms = ticket or "", json.dumps(list(unless)), ",".join(record.tags), life
+            terms = invalidation_token or "", json.dumps(list(unless)), ",".join(record.tags), life
             fields.insert(0, replacing or "")
             together.evalsha(_HASHES["write"], len(keys), *keys, *terms, *fields)
         return list(map(bool, together.execute()[1:]))
@@ -131,10 +131,10 @@ class Shard:
         together.eval(_SCRIPTS["log"], 1, self._removals, uuid4().hex, _NOTHING, _LOGGED)
         if replicas:
             together.wait(replicas, _REPLICATION_MILLISECONDS)
-        ticket, *confirmed = together.execute()
+        invalidation_token, *confirmed = together.execute()
         if sum(confirmed) < replicas:
             raise TimeoutError("a replica has not confirmed the change")
-        return text(ticket)
+        return text(invalidation_token)
 
 
 def _unmarked(flags: frozenset[str]) -> frozenset[str]:

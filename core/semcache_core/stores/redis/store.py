@@ -10,11 +10,11 @@ from typing import Any
 import redis
 from redis.exceptions import RedisClusterException
 
-from semcache_core.errors import SetupError
+from semcache_core._runtime.vectors import Vector
 from semcache_core.stores.contract import Kind, Neighbour, Snapshot, Write
 from semcache_core.stores.redis.connection import check_server, connect, text
 from semcache_core.stores.redis.shard import Shard
-from semcache_core.vectors import Vector
+from semcache_core.types import SetupError
 
 log = logging.getLogger("semcache")
 _HOMES = string.hexdigits[:16]

@@ -1,0 +1,82 @@
+"""Digests that are equal, across processes too, only when the values mean the same."""
+
+import dataclasses
+import hashlib
+import json
+import weakref
+from collections.abc import Mapping, Set
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from functools import partial
+from pathlib import PurePath
+from types import BuiltinFunctionType, CodeType, EllipsisType, FunctionType, MethodType
+from typing import Any
+from uuid import UUID, uuid4
+
+from pydantic import AnyUrl, BaseModel, SecretStr
+
+_SIMPLE = str | int | float | None
+_SAID_BY_REPR = bytes | PurePath | UUID | Decimal | date | time | timedelta | AnyUrl | complex
+_own_names: dict[int, str] = {}
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(_encode(values).encode()).hexdigest()[:32]
+
+
+def colocated(key: str, *values: object) -> str:
+    """A digest that begins as the key does, so that a cluster keeps the two on one server."""
+    return key[0] + digest(key, *values)[1:]
+
+
+def own_name(thing: object) -> str:
+    """A name that lasts as long as the object; its address may be reused by another."""
+    if id(thing) not in _own_names:
+        weakref.finalize(thing, _own_names.pop, id(thing), None)
+    return _own_names.setdefault(id(thing), uuid4().hex)
+
+
+def _describe(value: Any) -> object:
+    """What JSON cannot say. An object that cannot be read whole equals only itself."""
+    match value:
+        case SecretStr():
+            return value.get_secret_value()
+        case Enum():
+            return value.value
+        case BaseModel() | Mapping():
+            return dict(value)
+        case Set():
+            return sorted(map(digest, value))
+        case type() if issubclass(value, BaseModel):
+            return value.model_json_schema()
+        case type() | BuiltinFunctionType():
+            return [
+                value.__module__,
+                value.__qualname__,
+                str(getattr(value, "__annotations__", "")),
+            ]
+        case partial():
+            return [value.func, value.args, value.keywords]
+        case MethodType():
+            return [value.__func__, value.__self__]
+        case FunctionType():
+            captured = [cell.cell_contents for cell in value.__closure__ or ()]
+            settings = [
+                v for v in (*captured, *(value.__defaults__ or ())) if isinstance(v, _SIMPLE)
+            ]
+            return [value.__module__, value.__qualname__, value.__code__, settings]
+        case CodeType():
+            return [value.co_code, value.co_consts, value.co_names]
+    if isinstance(value, _SAID_BY_REPR | EllipsisType):
+        return repr(value)
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if read := getattr(value, "tobytes", None) or getattr(value, "getvalue", None):
+        layout = [str(getattr(value, name, "")) for name in ("shape", "dtype", "size", "mode")]
+        return [*layout, repr(read())]
+    state = getattr(value, "__dict__", {})
+    return [own_name(value), {k: v for k, v in state.items() if isinstance(v, _SIMPLE)}]
+
+
+_encode = json.JSONEncoder(sort_keys=True, default=_describe).encode

@@ -1,1 +1,0 @@
-"""Work on files and samples, away from the request path."""

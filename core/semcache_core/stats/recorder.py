@@ -1,0 +1,120 @@
+"""Counts each decision, and passes it to the application's hook."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import TypeVar
+
+from semcache_core._runtime.forks import ForkSafe
+from semcache_core.options import Options
+from semcache_core.state.turn import Lookup
+from semcache_core.stats import savings
+from semcache_core.stats.advice import Advice
+from semcache_core.stats.alerts import Watch
+from semcache_core.stats.labels import labels_of
+from semcache_core.stats.rephrasing import Rephrasing
+from semcache_core.stats.savings import Saving
+from semcache_core.stats.tally import Tally
+from semcache_core.types import Alert, Event, Result, Usage, Verdict
+
+T = TypeVar("T")
+
+
+class Recorder(ForkSafe):
+    def __init__(self, tally: Tally, options: Options) -> None:
+        self._tally, self._options = tally, options
+        self._watch = Watch(options.max_false_hits, options.clock)
+        self._rephrasing = Rephrasing(options.clock)
+        # Audits end in the background, so what they find goes out with the next event.
+        self._alerts: deque[Alert] = deque(maxlen=100)
+        self._verdicts: deque[Verdict] = deque(maxlen=1000)
+        self.advice = Advice()
+        super().__init__()
+
+    def _reset(self) -> None:
+        self._lock = threading.RLock()  # collecting an abandoned stream records from anywhere
+
+    def record(self, lookup: Lookup, result: Result, spent: Usage | None = None) -> None:
+        saving, seconds = self._saved(lookup, result, spent)
+        labels, add = labels_of(lookup), self._tally.add
+        add(labels, **{result.outcome: 1})
+        if withheld := lookup.turn and lookup.turn.withheld:
+            add(labels, **{f"withheld_{withheld.outcome}": 1})
+        if not result.hit:
+            add({"reason": result.reason}, count=1)
+        if result.not_stored_because:
+            self.not_stored(result.not_stored_because)
+        if result.arm:
+            self.observe("seconds", result.arm, lookup.seconds_so_far())
+        add({"all": ""}, seconds_saved=seconds)
+        priced = {} if saving.cost is None else {"cost": saving.cost, "priced": 1}
+        add({"saved": result.outcome if result.hit else "prefix"}, **saving.counted_by, **priced)
+        with self._lock:
+            self.advice.consider(lookup)
+            self._raise(self._watch.request(lookup))
+            if earlier := self._rephrasing.consider(lookup, labels):
+                add(earlier, rephrased=1)
+        try:
+            if self._options.on_event:
+                self._options.on_event(self._event(lookup, result, saving, seconds))
+        except Exception as error:
+            self.advice.say_once(f"on_event raised {type(error).__name__}; requests go on.")
+
+    def not_stored(self, reason: str) -> None:
+        self._tally.add({"not_stored": reason}, count=1)
+
+    def audited(self, lookup: Lookup, verdict: Verdict, *, exact: bool) -> None:
+        self._tally.add(labels_of(lookup), **{f"exact_{verdict}" if exact else verdict: 1})
+        if not exact:
+            with self._lock:
+                self._verdicts.append(verdict)
+                self._raise(self._watch.audit(verdict))
+
+    def observe(self, dimension: str, name: str, value: float) -> None:
+        self._tally.add({dimension: name}, count=1, sum=value, squares=value * value)
+
+    def _raise(self, alerts: Iterator[Alert]) -> None:
+        for alert in alerts:
+            self._alerts.append(alert)
+            self._tally.add({"alert": alert.kind}, count=1)
+            self.advice.say_once(alert.message, about=alert.kind)
+
+    def _saved(self, lookup: Lookup, result: Result, spent: Usage | None) -> tuple[Saving, float]:
+        price = self._options.prices.get(lookup.request.model or "")
+        if not (result.hit and lookup.turn and (entry := lookup.turn.served)):
+            return savings.of_a_prefix(spent, price) if spent else Saving(), 0.0
+        seconds = max(0.0, entry.generation_seconds - lookup.seconds)
+        # An audited hit still costs a model call.
+        return Saving() if lookup.turn.audited else savings.of_a_hit(entry.usage, price), seconds
+
+    def _event(self, lookup: Lookup, result: Result, saving: Saving, seconds: float) -> Event:
+        distances = tuple(candidate.distance for candidate in result.candidates)
+        # A request that was never admitted may hold a secret.
+        with_text = self._options.text_in_events and lookup.turn is not None
+        return Event(
+            outcome=result.outcome,
+            reason=result.reason,
+            scope=lookup.turn.scope if lookup.turn else None,
+            intent=result.intent,
+            arm=result.arm,
+            distances=distances or (() if result.distance is None else (result.distance,)),
+            entry_id=result.entry_id,
+            age=result.age,
+            seconds=lookup.seconds,
+            seconds_in_all=lookup.seconds_so_far(),
+            stored=result.stored,
+            not_stored_because=result.not_stored_because,
+            tokens_saved=saving.tokens,
+            cost_saved=saving.cost,
+            seconds_saved=seconds,
+            alerts=tuple(_drained(self._alerts)),
+            audits=tuple(_drained(self._verdicts)),
+            question=lookup.request.question if with_text else None,
+        )
+
+
+def _drained(queue: deque[T]) -> Iterator[T]:
+    with suppress(IndexError):
+        while True:
+            yield queue.popleft()

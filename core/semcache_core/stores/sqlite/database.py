@@ -1,0 +1,153 @@
+"""Opens our SQLite file, and no other, and hands out transactions on it."""
+
+import logging
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from semcache_core._runtime.forks import at_fork
+from semcache_core.stores.contract import FORMAT, check_format
+from semcache_core.types import SetupError
+
+log = logging.getLogger("semcache")
+_APPLICATION_ID = int.from_bytes(b"SemC")
+_LOCK_SECONDS = 5  # requests stop waiting much sooner; an invalidation waits it out
+_channels: weakref.WeakSet["_Channel"] = weakref.WeakSet()
+_paused: list["_Channel"] = []
+_forking = threading.Lock()
+
+
+class Database:
+    def __init__(self, path: Path | None) -> None:
+        if path and not path.parent.is_dir():
+            raise SetupError(f"The folder {path.parent} does not exist. Create it first.")
+        self._writing = _Channel(path)
+        # Its own, so that a write which waits for another process holds up no read.
+        self._reading = _Channel(path) if path else self._writing
+        try:
+            self._reading.connection()
+        except sqlite3.Error as error:
+            if not (isinstance(error, sqlite3.OperationalError) and path and path.is_file()):
+                raise SetupError(
+                    f"{path} cannot be opened as a SemCache store ({error}). Name another file."
+                ) from error
+            log.warning(
+                "SemCache: %s cannot be read (%s); requests miss until it can.", path, error
+            )
+
+    @contextmanager
+    def transaction(self, *, write: bool = False) -> Iterator[sqlite3.Connection]:
+        channel = self._writing if write else self._reading
+        if not channel.lock.acquire(timeout=2 * _LOCK_SECONDS):
+            raise TimeoutError("the database is locked")
+        try:
+            with channel.connection() as connection:
+                connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+                yield connection
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorname.startswith("SQLITE_READONLY"):
+                channel.disconnect()  # it would stay read-only after the file is mended
+            raise
+        finally:
+            channel.lock.release()
+
+    def scrub(self) -> None:
+        """Empty the write-ahead log, which still holds the text of deleted rows."""
+        deadline = time.monotonic() + _LOCK_SECONDS
+        with self._writing.lock:
+            while _pragma(self._writing.connection(), "wal_checkpoint(TRUNCATE)"):  # it was busy
+                if time.monotonic() > deadline:
+                    raise TimeoutError("a long read keeps the removed text in the write-ahead log")
+                time.sleep(0.005)
+
+    def close(self) -> None:
+        for channel in (self._reading, self._writing):
+            with channel.lock:
+                channel.close()
+
+
+class _Channel:
+    """A connection, opened when it is first needed, for one thread at a time."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.lock = threading.RLock()
+        self._path = path
+        self._connection: sqlite3.Connection | None = None
+        self._closed = False
+        _channels.add(self)
+
+    def connection(self) -> sqlite3.Connection:
+        if self._closed:
+            raise sqlite3.ProgrammingError("the cache is closed")
+        self._connection = self._connection or _connect(self._path)
+        return self._connection
+
+    def disconnect(self) -> None:
+        if self._connection and (self._path or self._closed):
+            self._connection.close()
+            self._connection = None
+
+    def close(self) -> None:
+        self._closed = True
+        self.disconnect()
+
+
+def _connect(path: Path | None) -> sqlite3.Connection:
+    # Not `stat` after the fact: a file that another process has begun to fill is already ours.
+    occupied = bool(path and path.exists() and path.stat().st_size)
+    connection = sqlite3.connect(
+        path or ":memory:", _LOCK_SECONDS, isolation_level=None, check_same_thread=False
+    )
+    try:
+        if not occupied:
+            _create(connection)
+        if _pragma(connection, "application_id") != _APPLICATION_ID:
+            raise SetupError(f"{path} is not a SemCache store. Name a new file.")
+        check_format(_pragma(connection, "user_version"), str(path))
+    except BaseException:
+        connection.close()
+        raise
+    # This does not wait for locks, and whoever holds one is making the same switch.
+    with suppress(sqlite3.OperationalError):
+        connection.execute("PRAGMA journal_mode = WAL")
+    for setting in ("synchronous = NORMAL", "foreign_keys = ON", "secure_delete = ON"):
+        connection.execute(f"PRAGMA {setting}")
+    return connection
+
+
+def _create(connection: sqlite3.Connection) -> None:
+    with connection:
+        connection.execute("BEGIN IMMEDIATE")
+        if _pragma(connection, "schema_version"):
+            return
+        # `executescript` would commit first, and let two processes create the tables.
+        for statement in Path(__file__).with_name("schema.sql").read_text("utf-8").split("\n\n"):
+            connection.execute(statement)
+        connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+        connection.execute(f"PRAGMA user_version = {FORMAT}")
+
+
+def _pragma(connection: sqlite3.Connection, name: str) -> int:
+    return int(connection.execute(f"PRAGMA {name}").fetchone()[0])
+
+
+def _pause() -> None:
+    """SQLite's file locks do not survive a fork, so no open file may cross one."""
+    _forking.acquire()
+    for channel in list(_channels):
+        channel.lock.acquire()
+        _paused.append(channel)
+        channel.disconnect()
+
+
+def _resume() -> None:
+    while _paused:
+        _paused.pop().lock.release()
+    _forking.release()
+
+
+at_fork(before=_pause, after_in_parent=_resume, after_in_child=_resume)

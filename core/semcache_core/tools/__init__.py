@@ -1,0 +1,1 @@
+"""Tools that no request needs: calibration, replay, review, reports and the command."""

@@ -1,0 +1,190 @@
+"""The plain values that every part shares: errors, requests, replies, results and events."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import filterfalse
+from typing import Any, Literal
+
+
+class SetupError(ValueError):
+    """An option or a store that cannot work. The message names the fix."""
+
+
+class StoreError(RuntimeError):
+    """A change that had to reach the store, such as an invalidation, did not."""
+
+
+class Bypass(Exception):
+    """Inside the cache: this request or answer is not for it, for the reason given."""
+
+
+class Fault(Exception):
+    """Inside the cache: a part of it failed. The message holds no text of the request."""
+
+
+# "cut" is a stream that ended early; "other" is any reason that is not known to be whole.
+Finish = Literal["complete", "truncated", "cut", "refused", "failed", "other"]
+_ENCODED = re.compile(r"data:[\w/+.-]+;base64,|[A-Za-z0-9+/]{500}")
+
+
+@dataclass(frozen=True)
+class Request:
+    """The whole input of a model call. Only the question is ever matched by meaning."""
+
+    question: str
+    model: str | None = None
+    system: str | None = None
+    # Earlier turns, as {"role": ..., "content": ...}, without ids or usage.
+    history: Sequence[Mapping[str, Any]] = ()
+    # Stands for the history where the question is matched by meaning.
+    summary: str | None = None
+    # What surrounds the question, such as retrieved content, in the order the model sees it.
+    context: Sequence[str] = ()
+    # The instructions within that context. They are read only to see if the wording matters.
+    template: str | None = None
+    # What the answer is made from, as {id: version or None}.
+    sources: Mapping[str, str | None] = field(default_factory=dict)
+    # As sent to the provider: temperature, tools and so on.
+    parameters: Mapping[str, Any] = field(default_factory=dict)
+    output_schema: Any = None
+    # Images, files and anything else that comes with the question.
+    attachments: Sequence[Any] = ()
+    # All else that tells one model from another. It is kept only as a digest.
+    endpoint: Any = None
+    # Names that the framework carries. They must agree with those of `scope()`.
+    names: Mapping[str, object] = field(default_factory=dict)
+    # The question is not the last turn: it is in the history, with what followed it.
+    continuation: bool = False
+
+    def texts(self) -> Iterator[str]:
+        """All the text that the model reads, without encoded images and files."""
+        yield from strings_in([self.question, self.system, self.context])
+        yield from filterfalse(_ENCODED.match, strings_in([self.history, self.attachments]))
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Tokens. `cached` and `cache_write` are the parts of `input` in the provider's own cache."""
+
+    input: int
+    output: int
+    cached: int = 0
+    cache_write: int = 0
+    counted_by: Literal["provider", "tiktoken", "estimate"] = "provider"
+
+
+@dataclass(frozen=True)
+class Reply:
+    """An answer with what the write gate needs to know of it."""
+
+    answer: Any
+    finish: Finish = "complete"
+    # What a person would read, one for each choice, where the answer is a larger structure.
+    texts: Sequence[str] | None = None
+    # Names of the tools called, apart from one that only carries the requested output.
+    tool_calls: Sequence[str] = ()
+    # A deterministic "nothing found", to be kept for the policy's `no_result_ttl`.
+    no_result: bool = False
+    usage: Usage | None = None  # None: the cache counts
+
+
+def strings_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from strings_in(item)
+
+
+Outcome = Literal["exact", "semantic", "miss", "bypass"]
+ArmName = Literal["control", "cached"]
+Verdict = Literal["right", "wrong", "cannot_tell", "skipped"]
+AlertKind = Literal["hit_rate_jump", "wrong_scope", "stale_source", "distance_drift", "false_hits"]
+
+
+@dataclass(frozen=True)
+class Alert:
+    kind: AlertKind
+    message: str
+
+
+@dataclass(frozen=True)
+class Candidate:
+    question: str
+    distance: float
+    verdict: str
+    confidence: float | None = None  # the verifier's, if it was asked
+    risk: float | None = None  # of a wrong answer, as learned under an error budget
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The share of semantic hits that are wrong now, with its 95% interval."""
+
+    budget: float
+    labels: int
+    error: float | None = None  # None until matches are served by what was learned
+    low: float | None = None
+    high: float | None = None
+
+    def __str__(self) -> str:
+        if self.error is None:
+            return "not estimated yet"
+        return f"{self.error:.2%} ({self.low:.2%} to {self.high:.2%})"
+
+
+@dataclass(frozen=True)
+class Result:
+    outcome: Outcome
+    reason: str
+    answer: Any = None
+    distance: float | None = None  # to the match or, on a miss, to the nearest entry
+    matched: str | None = None
+    age: float | None = None
+    entry_id: str | None = None
+    intent: str | None = None
+    candidates: tuple[Candidate, ...] = ()
+    stored: bool = False
+    not_stored_because: str | None = None
+    match: str | None = None  # names the two questions, unless it is the scope's own exact hit
+    arm: ArmName | None = None  # in shadow mode
+    estimate: Estimate | None = None  # under an error budget
+    observation: str | None = field(default=None, repr=False)  # for `report_bad_hit`
+
+    @property
+    def hit(self) -> bool:
+        return self.outcome in ("exact", "semantic")
+
+    def __str__(self) -> str:
+        lines = [f"{self.outcome}: {self.reason}"]
+        for c in self.candidates:
+            risk = "" if c.risk is None else f" (risk {c.risk:.2%})"
+            lines.append(f"  {c.distance:.3f}  {c.question!r}: {c.verdict}{risk}")
+        if e := self.estimate:
+            lines.append(f"  error budget {e.budget:.2%}; error {e}, from {e.labels:,} labels")
+        if self.not_stored_because:
+            lines.append(f"  not stored: {self.not_stored_because}")
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Event:
+    outcome: Outcome
+    reason: str
+    scope: str | None
+    intent: str | None
+    arm: ArmName | None
+    distances: tuple[float, ...]
+    entry_id: str | None
+    age: float | None
+    seconds: float  # in the lookup, not in the model
+    seconds_in_all: float
+    stored: bool
+    not_stored_because: str | None
+    tokens_saved: int  # by a hit or, otherwise, by the provider's prefix cache
+    cost_saved: float | None  # None without a price for the model
+    seconds_saved: float
+    alerts: tuple[Alert, ...]  # raised since the last event
+    audits: tuple[Verdict, ...]  # ended since the last event
+    question: str | None  # only with `text_in_events`
