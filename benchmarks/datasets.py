@@ -51,6 +51,10 @@ def json_rows(path: Path) -> Iterator[dict[str, Any]]:
         yield from map(json.loads, file)
 
 
+def people(data: Path, name: str) -> list[dict[str, Any]]:
+    return list(json_rows(data / f"people/{name}.jsonl"))
+
+
 def redis_pairs(data: Path) -> list[Pair]:
     rows = read_table(data / "redis-sample-pairs.csv", ["sentence1", "sentence2", "label"])
     return [Pair(a, b, label == "1") for a, b, label in rows]

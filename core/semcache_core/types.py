@@ -56,6 +56,10 @@ class Request:
     names: Mapping[str, object] = field(default_factory=dict)
     # The question is not the last turn: it is in the history, with what followed it.
     continuation: bool = False
+    # The server that is called. One that is not a known provider's may know who is asking.
+    host: str | None = None
+    # Options of `control()` that came with this one call.
+    control: Mapping[str, object] = field(default_factory=dict)
 
     def texts(self) -> Iterator[str]:
         """All the text that the model reads, without encoded images and files."""

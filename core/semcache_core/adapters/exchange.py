@@ -9,7 +9,7 @@ from semcache_core._runtime.steps import Steps, arun, call, run
 from semcache_core.adapters.call_context import CallContext
 from semcache_core.cache import SemanticCache
 from semcache_core.policy.finishing import Reported
-from semcache_core.state.turn import Lookup
+from semcache_core.request.pipeline import Lookup
 from semcache_core.types import Reply, Request, Result, SetupError
 
 A = TypeVar("A")  # the framework's answer
@@ -81,8 +81,8 @@ class Exchange(Generic[A]):
             yield from self._path.forget(self._entry_id)
 
     def keep_note(self, id_: str, data: Any) -> Steps[None]:
-        if self._hit and self._hit.turn:
-            yield from self._path.failing_open(self._path.notes.keep(id_, data, self._hit.turn))
+        if self._hit:
+            yield from self._path.failing_open(self._path.notes.keep(id_, data, self._hit))
 
     def answer(
         self, ask: Steps[R], of_hit: Callable[[A], R], to_answer: Callable[[R], A]

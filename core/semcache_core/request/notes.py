@@ -11,7 +11,7 @@ from semcache_core._runtime.steps import Steps
 from semcache_core.freshness import tags
 from semcache_core.options import Options
 from semcache_core.scope import current_names, shard_key
-from semcache_core.state.turn import Turn
+from semcache_core.state.turn import Lookup
 from semcache_core.stores.access import Access
 from semcache_core.stores.contract import Record, Write
 
@@ -21,9 +21,10 @@ class Notes:
     access: Access
     options: Options
 
-    def keep(self, id_: str, data: Any, turn: Turn) -> Steps[None]:
+    def keep(self, id_: str, data: Any, hit: Lookup) -> Steps[None]:
         """It lasts for the cache's TTL, and is invalidated with the entry that was served."""
-        assert turn.served and turn.invalidation_token
+        turn = hit.turn
+        assert turn and turn.served and turn.invalidation_token
         labels = turn.served.tags() | tags(turn.names)
         expires_at = self.options.clock() + self.options.ttl
         record = Record(

@@ -29,6 +29,7 @@ from semcache_core.stores.access import Access
 from semcache_core.stores.contract import Kind, Store
 from semcache_core.types import Bypass, Fault, Reply, Request, Result, Usage
 
+__all__ = ["Lookup", "RequestPath"]
 T = TypeVar("T")
 Restore = Callable[[Any], Any]
 

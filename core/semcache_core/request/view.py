@@ -48,7 +48,7 @@ class View:
                 self._access.put(Write(note, self.turn.invalidation_token))
 
     def disabled(self) -> bool:
-        return bool(self._flags & off_flags(self.turn.intent_name))
+        return bool(self._flags & off_flags(self.turn.intent_name, self.turn.names))
 
     def open(self, body: bytes | None) -> Entry | None:
         """The entry, if this request may be served from it."""
@@ -59,7 +59,7 @@ class View:
         elif entry.space not in [space.id for space in (self.turn.space, *self.shared)]:
             self.passed_over = "the store returned an entry of another scope"
             self.turn.noticed.add("wrong_scope")
-        elif self._flags & off_flags(entry.intent):  # a published entry may be of another intent
+        elif self._flags & off_flags(entry.intent, self.turn.names):  # it may be published
             self.passed_over = DISABLED
         elif entry.expires_at <= self.clock():
             self.passed_over = "the stored answer has expired"

@@ -124,11 +124,15 @@ class Writer:
 
 def _as_write(turn: Turn, entry: Entry, vector: Vector | None) -> Write:
     body = entry.model_dump_json().encode()
-    record = Record(entry.key, turn.kind, body, entry.tags(), entry.expires_at)
+    record = Record(
+        entry.key, turn.kind, body, entry.tags(), entry.expires_at, pinned=turn.space.public
+    )
     if turn.matcher and vector is not None and entry.by_meaning:
         partition = turn.space.partition(turn.matcher.embedder.name, len(vector))
         record = replace(record, partition=partition, vector=vector)
     # Publishing is the application's own act, so it works while the cache is disabled.
     return Write(
-        record, turn.invalidation_token, () if turn.space.public else off_flags(turn.intent_name)
+        record,
+        turn.invalidation_token,
+        () if turn.space.public else off_flags(turn.intent_name, turn.names),
     )

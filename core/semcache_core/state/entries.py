@@ -33,6 +33,9 @@ class Entry(BaseModel, frozen=True):
     generation_seconds: float
     created_at: float
     expires_at: float
+    # What the policy made of the question and of the answer, for a reader's policy to judge.
+    reading: JsonValue = None
+    findings: JsonValue = None
 
     @property
     def text(self) -> str:
@@ -51,11 +54,12 @@ class Wording(BaseModel, frozen=True):
     entry_id: str
     distance: float
     match: str
+    reading: JsonValue = None  # of this wording, as in an entry
 
 
 def block_record(match: str, now: float) -> Record:
     """Says that two questions differ. It holds no text, and outlives their entries."""
-    return Record(match, "note", b"wrong", frozenset(), now + _YEAR)
+    return Record(match, "note", b"wrong", frozenset(), now + _YEAR, pinned=True)
 
 
 def parsed(kind: type[M], body: bytes | None) -> M | None:

@@ -1,8 +1,9 @@
 """The kill switch, as flags in the store."""
 
-from semcache_core.scope import checked
+from semcache_core.scope import Names, checked
 
 OFF = "off:"
+NAME_IN_USE = "name:"  # followed by a name that requests to this store have carried
 DISABLED = "the cache is disabled"
 
 
@@ -10,6 +11,6 @@ def off_flag(intent: str | None) -> str:
     return OFF if intent is None else f"{OFF}{checked({'intent': intent})['intent']}"
 
 
-def off_flags(intent: str | None) -> set[str]:
-    """Any of these stops a request of this intent."""
+def off_flags(intent: str | None, names: Names) -> set[str]:
+    """Any of these stops a request of this intent with these names."""
     return {OFF, f"{OFF}{intent or ''}"}

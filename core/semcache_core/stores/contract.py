@@ -23,6 +23,7 @@ class Record:
     expires_at: float
     partition: str | None = None
     vector: Vector | None = None
+    pinned: bool = False  # only expiry or a removal ends it, never eviction
 
 
 class Write(NamedTuple):
