@@ -57,6 +57,9 @@ class Access:
 
         return (yield from deadline.spend(self._part("0").reads, remove))
 
+    def set_flags(self, add: Collection[str], deadline: Deadline) -> Steps[None]:
+        yield from deadline.spend(self._part("0").reads, partial(self._store.set_flags, add))
+
     def claims(self, key: str) -> Claims | None:
         return self._part(key).claims if self._store.shared else None
 
