@@ -22,7 +22,7 @@ def objection(request: Request, policy: Policy) -> str | None:
     if any(has_secret(text, keys_only=text not in typed) for text in texts):
         return "the request holds a secret"
     settings = _flattened(request.parameters)
-    if (settings.get("temperature") or 0) > policy.max_temperature:
+    if policy.matches_by_meaning and (settings.get("temperature") or 0) > policy.max_temperature:
         return f"the temperature is above max_temperature ({policy.max_temperature})"
     if any(settings.get(name) for name in _SERVER_STATE):
         return "the provider holds the conversation's state"

@@ -95,6 +95,7 @@ class Policy:
     check: Callable[[str, str], object] | None = None  # (question, answer) -> may it be stored?
     share_across_conversations: bool = False  # self-contained questions read historyless entries
     screened: bool = True
+    matches_by_meaning: bool = True
 
     def __post_init__(self) -> None:
         if len({intent.name for intent in self.intents}) < len(self.intents):
@@ -110,6 +111,11 @@ class Policy:
     def unscreened(cls, **settings: Any) -> Self:
         """Take every question as informational. Scope, secrets and the write gate still apply."""
         return cls(screened=False, **settings)
+
+    @classmethod
+    def exact(cls, **settings: Any) -> Self:
+        """Reuse every complete answer for the same request, and for no other. Loads no model."""
+        return cls(matches_by_meaning=False, **settings)
 
     def distances(self, intent: Intent) -> tuple[float, float | None]:
         return (
