@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from semcache_core.state.address import lasting_headers
+from semcache_core.headers import lasting_headers
 
 # Models that report little still keep these in fields. Other fields may be mere counters.
 _SETTING = re.compile(
