@@ -17,9 +17,8 @@ from semcache_core.types import Event, Reply, Request, Result, SetupError, Store
 
 if TYPE_CHECKING:
     from semcache_core.tools.calibration import calibrate
-    from semcache_core.tools.comparison import compare
     from semcache_core.tools.installation import doctor, download
-    from semcache_core.tools.replay import replay
+    from semcache_core.tools.replay import compare, replay
     from semcache_core.tools.review import review
     from semcache_core.tools.warming import warm
 
@@ -55,7 +54,7 @@ __all__ = [
 # Tools that no request needs. They bring click, tabulate and tqdm, so they load on first use.
 _TOOLS = {
     "calibrate": "tools.calibration",
-    "compare": "tools.comparison",
+    "compare": "tools.replay",
     "doctor": "tools.installation",
     "download": "tools.installation",
     "replay": "tools.replay",

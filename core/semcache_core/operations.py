@@ -16,8 +16,8 @@ from semcache_core.state.entries import ADOPTED, Entry, block_record, parsed
 from semcache_core.state.samples import SLOTS, Sample, SampleKind, sample_tags
 from semcache_core.state.switch import OFF, off_flag
 from semcache_core.stats.costs import Costs
-from semcache_core.stats.live import LiveReport, live_report
-from semcache_core.stats.stats import Stats, summarise
+from semcache_core.stats.report import LiveReport, LiveStats, live_report
+from semcache_core.stats.stats import summarise
 from semcache_core.stats.tally import Tally
 from semcache_core.stores.contract import Store, Write
 from semcache_core.stores.queue import settle
@@ -92,12 +92,12 @@ class Operations:
         with reaching_store():
             return _parsed(Sample, self._store.scan("note", sample_tags(kind), SLOTS))
 
-    def stats(self) -> Stats:
+    def stats(self) -> LiveStats:
         """The figures of every process on this store."""
         entries, learning = None, []
         with suppress(StoreError), reaching_store():
             entries, learning = self._store.count(), progress(self._store)
-        return summarise(self._tally.totals(), entries, learning)
+        return LiveStats(**vars(summarise(self._tally.totals(), entries, learning)))
 
     def report(self, costs: Costs | None = None) -> LiveReport:
         """`stats()` with the cost model, and with the text of the worst matches."""

@@ -1,1 +1,1 @@
-"""Tools that no request needs: calibration, replay, review, reports and the command."""
+"""Tools that no request needs: calibration, replay, review, warming and the command."""

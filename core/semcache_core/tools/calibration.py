@@ -3,33 +3,25 @@
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
-from semcache_core.display import Displayed
+from semcache_core.display import Displayed, Report, Section
 from semcache_core.matching.embedders import Embedder
 from semcache_core.matching.models.defaults import default_embedder, default_verifier
 from semcache_core.matching.models.files import named_folder
 from semcache_core.matching.verifiers import Verifier
 from semcache_core.policy.files import save_policy
 from semcache_core.policy.options import Policy
-from semcache_core.rates import Rate
+from semcache_core.rates import Rate, shown
 from semcache_core.stats.costs import ASSUMED, Costs, Payoff, payoff
-from semcache_core.tools.evidence import Evidence
-from semcache_core.tools.pairs import (
-    NEVER,
-    Pair,
-    confidence_of,
-    distance_of,
-    is_exact,
-    read_pairs,
-)
-from semcache_core.tools.sweep import DEFAULT, Scores
-from semcache_core.tools.trial import Measured, Trial
+from semcache_core.stats.report import Evidence, curves, matching, savings, worst
+from semcache_core.tools.pairs import NEVER, Pair, confidence_of, distance_of, is_exact, read_pairs
+from semcache_core.tools.sweep import DEFAULT, Measured, Scores, Trial
 from semcache_core.types import SetupError
 
 
@@ -52,6 +44,9 @@ class Calibration(Displayed, Measured):
     false_hit_rate: Rate | None
     payoff: Payoff
     evidence: Evidence
+
+    def layout(self) -> Report:
+        return _layout(self)
 
     def save_policy(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `SemanticCache(policy=path)`."""
@@ -132,3 +127,63 @@ def _score(
         fars = tuple(sorted({math.ceil(limit * 100) / 100 for limit in limits}))
         scores[name] = Scores(distances, confidence, exact, same, trap, fars)
     return scores
+
+
+def _layout(result: Calibration) -> Report:
+    def table(name: str, groups: Mapping[str, Measured], least: int = 1) -> Section:
+        rows = [
+            (key, f"{m.pairs:,}", shown(m.paraphrases), shown(m.traps), m.verdict)
+            for key, m in groups.items()
+        ]
+        head = (name, "pairs", "paraphrases served", "traps served", "verdict")
+        return Section(f"By {name}", head=head, rows=rows if len(rows) >= least else [])
+
+    usual = result.at_default
+    own = ", ".join(intent.name for intent in result.policy.intents if not intent.built_in)
+    rows = [
+        ("pairs", f"{result.pairs:,}"),
+        ("cap on traps", f"{result.max_traps:.1%}"),
+        (
+            "chosen",
+            f"far {result.far:g}, confidence {result.confidence:g}, {result.embedder} embedder",
+        ),
+        ("paraphrases served", shown(result.paraphrases)),
+        ("traps served", shown(result.traps)),
+        *([("unrelated served", shown(result.unrelated))] if result.unrelated else []),
+        *([("intents with their own setting", own)] if own else []),
+        (
+            "the default setting",
+            f"paraphrases {shown(usual.paraphrases)}, traps {shown(usual.traps)}",
+        ),
+    ]
+    names = ("false hits: traps served", "false misses: paraphrases missed")
+    evidence = result.evidence
+    by_confidence = curves(
+        "The same, by the verifier's bar",
+        "confidence",
+        evidence.by_confidence,
+        result.confidence,
+        names,
+    )
+    method = " Each pair was judged by a setting that was picked without it; intervals are 95%."
+    method += " Real traffic has more near neighbours than pairs do, so confirm with `replay`."
+    return Report(
+        "Calibration",
+        [
+            Section(text=result.verdict + method, rows=rows),
+            table("language", result.by_language),
+            table("intent", result.by_intent),
+            table("embedder", result.by_embedder, least=2),
+            matching(evidence, names, "On all pairs, with one setting varied.", by_confidence),
+            replace(
+                savings(
+                    result.costs,
+                    result.payoff,
+                    result.false_hit_rate,
+                    "If traffic were like these pairs. ",
+                ),
+                page_only=True,
+            ),
+            worst(evidence),
+        ],
+    )

@@ -1,4 +1,4 @@
-"""`replay`: what a cache would have done with a log of past requests."""
+"""What a scratch cache does with a log of past requests (`replay`), or with a pair (`compare`)."""
 
 import os
 from collections import Counter, defaultdict
@@ -10,17 +10,28 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from semcache_core.cache import SemanticCache
-from semcache_core.display import Displayed
+from semcache_core.display import Displayed, Report, Section
 from semcache_core.matching.models.defaults import FAR
-from semcache_core.rates import Rate, rate
+from semcache_core.rates import Rate, rate, shown
 from semcache_core.scope import scope
 from semcache_core.stats.costs import ASSUMED, Costs, Payoff, payoff
 from semcache_core.stats.judges import Judge
-from semcache_core.stats.live import WORST
+from semcache_core.stats.report import (
+    WORST,
+    Evidence,
+    Match,
+    Point,
+    counted,
+    headline,
+    matching,
+    savings,
+    sliced,
+    spread,
+    worst,
+)
 from semcache_core.stats.stats import Figures, figures_of
-from semcache_core.tools.evidence import Evidence, Match, Point, spread
 from semcache_core.tools.tables import Row, read_rows, refuse
-from semcache_core.types import Request, Result
+from semcache_core.types import Outcome, Request, Result
 
 QUESTION = ["question", "text", "prompt", "query"]
 _OPTIONAL = {
@@ -45,6 +56,9 @@ class Replay(Displayed, Figures):
     payoff: Payoff
     payoff_by_intent: dict[str, Payoff]
     evidence: Evidence
+
+    def layout(self) -> Report:
+        return _layout(self)
 
 
 class _Step(NamedTuple):
@@ -211,3 +225,47 @@ def _evidence(steps: list[_Step], far: float) -> Evidence:
             for s, d in ranked[:WORST]
         ],
     )
+
+
+def _layout(result: Replay) -> Report:
+    rows = [*headline(result), ("eligible", shown(result.eligible_rate))]
+    rows.append(("wrong hits told by", result.judged_by or "nothing: add labels or answers"))
+    rows.append(("columns used", ", ".join(result.columns)))
+    rows.append(("columns ignored", ", ".join(result.ignored_columns) or "none"))
+    names = ("false hits, per hit", "false misses: the nearest was right")
+    return Report(
+        "Replay",
+        [
+            Section(text="As an adapter would see these requests.", rows=rows),
+            savings(result.costs, result.payoff, result.false_hit_rate),
+            counted("Reasons for misses and bypasses", result.reasons),
+            matching(result.evidence, names, "Had hits beyond each distance been refused."),
+            worst(result.evidence),
+            sliced("intent", result.by_intent, result.payoff_by_intent),
+        ],
+    )
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(Displayed):
+    a: str
+    b: str
+    hit: bool
+    outcome: Outcome
+    reason: str
+    distance: float | None
+    confidence: float | None  # the verifier's, if it was asked
+
+
+def compare(a: str, b: str, **options: Any) -> Comparison:
+    """Store `a` in a scratch cache, which takes `SemanticCache`'s options, and ask `b`."""
+    with SemanticCache(":memory:", **{"timeout": 60, **options}) as cache:
+        stored = cache.store(Request(a), "An answer.")
+        result = cache.explain(Request(b))
+    reason = result.reason
+    if not (result.hit or result.outcome == "bypass") and (
+        not stored.stored or result.intent != stored.intent
+    ):
+        reason = f"the first question is treated otherwise: {stored.reason}"
+    confidence = result.candidates[0].confidence if result.candidates else None
+    return Comparison(a, b, result.hit, result.outcome, reason, result.distance, confidence)

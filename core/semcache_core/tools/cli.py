@@ -1,0 +1,546 @@
+"""The `semcache` command. Each subcommand calls one Python function, and prints its result."""
+
+import json
+import os
+import pkgutil
+import sys
+import textwrap
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import click
+from pydantic_core import to_jsonable_python
+
+from semcache_core.cache import SemanticCache
+from semcache_core.display import Displayed, printable, require_report_extra, table
+from semcache_core.operations import Operations
+from semcache_core.policy.files import load_policy
+from semcache_core.policy.options import Policy
+from semcache_core.stats.costs import Costs
+from semcache_core.stores import open_store
+from semcache_core.tools.calibration import calibrate
+from semcache_core.tools.installation import doctor, download
+from semcache_core.tools.replay import compare, replay
+from semcache_core.tools.review import review
+from semcache_core.tools.warming import warm
+from semcache_core.types import StoreError
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+class Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (ValueError, StoreError, OSError, ImportError) as error:
+            raise click.ClickException(
+                "\n".join(map(printable, str(error).splitlines()))
+            ) from error
+
+
+class Output(click.Path):
+    """Checked before the long work, not after it."""
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        path = Path(value)
+        if path.is_dir() or not path.parent.is_dir():
+            self.fail(f"{path} is a folder, or its folder does not exist.", param, ctx)
+        return path
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return decorate
+
+
+def assignments(
+    ctx: click.Context, param: click.Parameter, values: tuple[str, ...]
+) -> dict[str, str]:
+    if malformed := [value for value in values if "=" not in value]:
+        raise click.BadParameter(f"write NAME=VALUE, not {malformed[0]!r}")
+    result = dict(value.split("=", 1) for value in values)
+    if len(result) < len(values):
+        raise click.BadParameter("give each name once")
+    return result
+
+
+def _needs_report_extra(
+    ctx: click.Context, param: click.Parameter, path: Path | None
+) -> Path | None:
+    if path:
+        require_report_extra()
+    return path
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+report_option = click.option(
+    "--report",
+    type=Output(),
+    metavar="FILE",
+    callback=_needs_report_extra,
+    help="Write an HTML report.",
+)
+store_options = together(
+    click.option(
+        "--store",
+        "--url",
+        envvar="SEMCACHE_URL",
+        required=True,
+        show_envvar=True,
+        metavar="URL",
+        help="A file or a Redis URL.",
+    ),
+    click.option("--namespace", help="On Redis, the cache's namespace."),
+)
+policy_options = together(
+    click.option("--policy", type=FILE, help="A policy file from `calibrate`."),
+    click.option("--unscreened", is_flag=True, help="Take every question as informational."),
+    click.option("--embedder", metavar="MODULE:NAME", help="Your own embedder."),
+)
+cost_options = together(
+    click.option("--generation-cost", type=click.FloatRange(0), help="The cost of one model call."),
+    click.option("--wrong-cost", type=click.FloatRange(0), help="The cost of one wrong answer."),
+    click.option(
+        "--lookup-cost", type=click.FloatRange(0), default=0.0, help="The cost of one lookup."
+    ),
+    click.option(
+        "--audit-rate",
+        type=click.FloatRange(0),
+        default=0.02,
+        show_default=True,
+        help="For the cost of audits.",
+    ),
+)
+
+
+def costs_from(
+    generation_cost: float | None, wrong_cost: float | None, lookup_cost: float, audit_rate: float
+) -> Costs | None:
+    if (generation_cost, wrong_cost, lookup_cost, audit_rate) == (None, None, 0, 0.02):
+        return None
+    if generation_cost is None or wrong_cost is None:
+        raise click.UsageError("Give both --generation-cost and --wrong-cost.")
+    return Costs(
+        generation=generation_cost,
+        wrong_answer=wrong_cost,
+        lookup=lookup_cost,
+        audit_rate=audit_rate,
+    )
+
+
+def cache_options(policy: Path | None, unscreened: bool, embedder: str | None) -> dict[str, Any]:
+    loaded = load_policy(policy) if policy else Policy()
+    screened = loaded.screened and not unscreened
+    return {
+        "policy": replace(loaded, screened=screened),
+        "embedder": embedder and imported(embedder),
+    }
+
+
+def imported(name: str) -> Any:
+    sys.path.append(os.curdir)
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise click.UsageError(
+            f"Cannot import {name!r} ({error}). Write it as module:name."
+        ) from error
+
+
+def operations(store: str, namespace: str | None) -> Operations:
+    opened = Operations(
+        open_store(store, namespace=namespace, max_entries=None, clock=time.time, create=False),
+        time.time,
+    )
+    return click.get_current_context().with_resource(opened)
+
+
+def show(
+    result: object, as_json: bool, text: str | None = None, report: Path | None = None
+) -> None:
+    click.echo(json.dumps(to_jsonable_python(result), indent=2) if as_json else text or str(result))
+    if report and isinstance(result, Displayed):
+        result.save_report(report)
+        click.echo(f"Wrote {report}", err=True)
+
+
+@click.group(
+    "semcache",
+    cls=Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="safe-semcache")
+def main() -> None:
+    """Find out whether a semantic cache is right and whether it pays, and operate it."""
+
+
+@main.command("calibrate")
+@click.argument("file", type=FILE)
+@click.option(
+    "--max-traps",
+    type=float,
+    default=0.01,
+    show_default=True,
+    help="The share of traps that may be served.",
+)
+@click.option(
+    "--out",
+    "--output",
+    "-o",
+    type=Output(),
+    metavar="FILE",
+    help="Write the policy, as JSON.",
+)
+@click.option("--columns", metavar="A,B,SAME", help="The names of your three columns.")
+@click.option("--language", help="The language of pairs that name none.")
+@click.option(
+    "--embedder",
+    multiple=True,
+    metavar="MODULE:NAME",
+    help="Compare this one with the default. May be repeated.",
+)
+@cost_options
+@report_option
+@json_option
+def calibrate_command(
+    file: Path,
+    max_traps: float,
+    out: Path | None,
+    columns: str | None,
+    language: str | None,
+    embedder: tuple[str, ...],
+    report: Path | None,
+    as_json: bool,
+    **costs: Any,
+) -> None:
+    """Pick settings from labelled pairs of questions.
+
+    FILE is CSV, TSV or JSON Lines with the columns a, b and same, and optionally intent and
+    language. A label is true/false, yes/no, 1/0 or same/related/unrelated.
+    """
+    _keep(file, out, report)
+    result = calibrate(
+        file,
+        max_traps=max_traps,
+        columns=columns.split(",") if columns else None,
+        language=language,
+        embedders={name: imported(name) for name in embedder},
+        costs=costs_from(**costs),
+    )
+    show(result, as_json, report=report)
+    if out:
+        result.save_policy(out)
+    click.echo(
+        f"Wrote {out}, for SemanticCache(policy=...)"
+        if out
+        else "To keep this setting, add --out policy.json",
+        err=True,
+    )
+
+
+@main.command("replay")
+@click.argument("file", type=FILE)
+@click.option(
+    "--column",
+    multiple=True,
+    metavar="FIELD=NAME",
+    callback=assignments,
+    help="Name a column, as in question=body. May be repeated.",
+)
+@click.option("--limit", type=click.IntRange(1), help="Replay only the first so many.")
+@click.option(
+    "--ttl",
+    type=click.FloatRange(0, min_open=True),
+    default=3600,
+    show_default=True,
+    help="Seconds; it applies if the log has times.",
+)
+@policy_options
+@cost_options
+@report_option
+@json_option
+def replay_command(
+    file: Path,
+    column: dict[str, str],
+    limit: int | None,
+    ttl: float,
+    policy: Path | None,
+    unscreened: bool,
+    embedder: str | None,
+    report: Path | None,
+    as_json: bool,
+    **costs: Any,
+) -> None:
+    """Run a log of past requests through a scratch cache.
+
+    FILE is CSV, TSV or JSON Lines with a column question (or text), and optionally answer, label
+    (or category), intent, time, tenant, user, model and system. Answers or labels reveal wrong
+    hits.
+    """
+    _keep(file, report)
+    options = cache_options(policy, unscreened, embedder)
+    show(
+        replay(file, columns=column, limit=limit, costs=costs_from(**costs), ttl=ttl, **options),
+        as_json,
+        report=report,
+    )
+
+
+@main.command("explain")
+@click.argument("a")
+@click.argument("b")
+@policy_options
+@json_option
+def explain_command(a: str, b: str, as_json: bool, **options: Any) -> None:
+    """Say whether, and why, an answer to A would be served for B."""
+    show(compare(a, b, **cache_options(**options)), as_json)
+
+
+def _keep(file: Path, *outputs: Path | None) -> None:
+    if any(output and output.exists() and output.samefile(file) for output in outputs):
+        raise click.UsageError(f"That would overwrite {file}. Name another file to write.")
+
+
+_on_a_store = together(store_options, json_option)
+_scope = click.option(
+    "--scope",
+    "names",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=assignments,
+    help="A scope name. May be repeated.",
+)
+_conditions = together(
+    *(
+        click.option(f"--{name}", help=f"Only entries of this {name}.")
+        for name in ("source", "intent", "topic", "tenant", "user")
+    ),
+    click.option("--asked-by", help="Only what this person asked."),
+    click.option("--entry-id", help="Only this entry."),
+    _scope,
+)
+_intent = click.option("--intent", help="Only this intent.")
+
+
+def _given(names: dict[str, str], conditions: dict[str, str | None]) -> dict[str, Any]:
+    return names | {name: value for name, value in conditions.items() if value is not None}
+
+
+def _time(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds).astimezone().isoformat(" ", "seconds")
+
+
+@main.command("stats")
+@click.option("--reset", is_flag=True, help="Print the figures, then start them afresh.")
+@cost_options
+@report_option
+@_on_a_store
+def stats_command(
+    store: str, namespace: str | None, reset: bool, report: Path | None, as_json: bool, **costs: Any
+) -> None:
+    """Hit rate, false-hit rate and savings, for every process on the store."""
+    cache = operations(store, namespace)
+    result = cache.report(costs_from(**costs))
+    figures = {name: value for name, value in result.json().items() if name != "worst"}  # no text
+    show(figures if as_json else result, as_json)
+    if report:
+        result.save_report(report)
+    if reset:
+        cache.reset_stats()
+
+
+@main.command("list")
+@click.option(
+    "--limit",
+    type=click.IntRange(1, 10_000),
+    default=50,
+    show_default=True,
+    help="At most so many.",
+)
+@_conditions
+@_on_a_store
+def list_command(
+    store: str,
+    namespace: str | None,
+    as_json: bool,
+    limit: int,
+    names: dict[str, str],
+    **conditions: Any,
+) -> None:
+    """List entries."""
+    entries = operations(store, namespace).entries(limit, **_given(names, conditions))
+    rows = [
+        (
+            e.id,
+            _time(e.created_at),
+            e.names.get("tenant", ""),
+            textwrap.shorten(e.question[:500], 60),
+        )
+        for e in entries
+    ]
+    show(
+        entries,
+        as_json,
+        table(rows, ("id", "stored", "tenant", "question")) if rows else "No entries.",
+    )
+
+
+@main.command("show")
+@click.argument("entry_id")
+@_on_a_store
+def show_command(entry_id: str, store: str, namespace: str | None, as_json: bool) -> None:
+    """Show one entry."""
+    if not (found := operations(store, namespace).entries(1, entry_id=entry_id)):
+        raise click.ClickException(
+            f"No entry has the id {printable(entry_id)}. It may have expired."
+        )
+    entry = found[0]
+    fields = entry.model_dump(exclude={"answer", "key", "space"})
+    fields |= {"created_at": _time(entry.created_at), "expires_at": _time(entry.expires_at)}
+    show(entry, as_json, table(list(fields.items())))
+
+
+@main.command("invalidate")
+@click.option("--all", "everything", is_flag=True, help="Remove every entry.")
+@_conditions
+@_on_a_store
+def invalidate_command(
+    store: str,
+    namespace: str | None,
+    as_json: bool,
+    everything: bool,
+    names: dict[str, str],
+    **conditions: Any,
+) -> None:
+    """Remove the entries that meet all the conditions."""
+    if everything == bool(given := _given(names, conditions)):
+        raise click.UsageError("Give conditions, such as --source doc:1, or else --all.")
+    cache = operations(store, namespace)
+    removed = cache.clear() if everything else cache.invalidate(**given)
+    show({"removed": removed}, as_json, f"Entries removed: {removed:,}")
+
+
+def _switch(name: str, help_: str) -> click.Command:
+    @main.command(name, help=help_)
+    @_intent
+    @_on_a_store
+    def command(store: str, namespace: str | None, as_json: bool, intent: str | None) -> None:
+        cache = operations(store, namespace)
+        getattr(cache, name)(intent=intent)
+        if intent and intent not in (seen := cache.stats().by["intent"]):
+            known = printable(", ".join(seen) or "none")
+            click.echo(f"No request has had that intent yet. Seen so far: {known}.", err=True)
+        off = cache.disabled()
+        state = (
+            "Disabled."
+            if "*" in off
+            else f"Enabled, except for: {', '.join(off)}."
+            if off
+            else "Enabled."
+        )
+        show({"disabled": off}, as_json, printable(state))
+
+    return command
+
+
+@main.command("warm")
+@click.argument("file", type=FILE)
+@click.option("--top", type=click.IntRange(1), help="Only so many of the most frequent questions.")
+@click.option(
+    "--ttl",
+    type=click.FloatRange(0, min_open=True),
+    default=3600,
+    show_default=True,
+    help="Seconds.",
+)
+@_scope
+@policy_options
+@_on_a_store
+def warm_command(
+    file: Path,
+    top: int | None,
+    ttl: float,
+    names: dict[str, Any],
+    store: str,
+    namespace: str | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Publish approved answers to the public layer.
+
+    FILE has the columns question and answer, and optionally source. A row is for everyone, unless
+    --scope or its own tenant, user, locale, language or plan narrows that.
+    """
+    with SemanticCache(store, namespace=namespace, **cache_options(**options)) as cache:
+        result = warm(cache, file, top=top, ttl=ttl, **names)
+    show(result, as_json)
+    if result.refused:
+        raise click.exceptions.Exit(1)
+
+
+@main.command("review")
+@click.option(
+    "--labels",
+    type=Output(),
+    metavar="FILE",
+    default="labels.jsonl",
+    show_default=True,
+    help="Added to, for `calibrate`.",
+)
+@click.option(
+    "--limit", type=click.IntRange(1), default=20, show_default=True, help="Of each kind."
+)
+@_on_a_store
+def review_command(
+    labels: Path, limit: int, store: str, namespace: str | None, as_json: bool
+) -> None:
+    """Label sampled matches, then near misses. A wrong match is never served again."""
+    show(review(operations(store, namespace), labels, limit=limit), as_json)
+
+
+_switch("disable", "The kill switch: stop serving and storing, in every process.")
+_switch("enable", "Undo `disable`.")
+
+
+@main.command("download")
+@click.option(
+    "--to",
+    type=click.Path(file_okay=False, path_type=Path),
+    envvar="SEMCACHE_MODELS",
+    show_envvar=True,
+    help="A folder, for models=.",
+)
+@json_option
+def download_command(to: Path | None, as_json: bool) -> None:
+    """Fetch the default models, as for an image build."""
+    homes = download(to)
+    show({"models": homes}, as_json, "\n".join(map(str, homes)))
+
+
+@main.command("doctor")
+@click.option(
+    "--store",
+    "--url",
+    envvar="SEMCACHE_URL",
+    show_envvar=True,
+    metavar="URL",
+    help="A file or a Redis URL.",
+)
+@click.option("--namespace", help="On Redis, the cache's namespace.")
+@json_option
+def doctor_command(store: str | None, namespace: str | None, as_json: bool) -> None:
+    """Check the models, the store and the kill switch. Exits with 1 on a problem."""
+    show(result := doctor(store, namespace=namespace), as_json)
+    if not result.ok:
+        raise click.exceptions.Exit(1)
