@@ -18,6 +18,7 @@ from langchain_semcache.prompts import serialized_request
 from langchain_semcache.runs import watch_runs
 from semcache_core import Request, SemanticCache, SetupError
 from semcache_core._runtime.steps import Steps, arun, call, current_task, run
+from semcache_core.adapters import details_of
 from semcache_core.stores import Location
 
 _TEMPERATURE = re.compile(r"""["']temperature["'][:,] (\d+(?:\.\d+)?)""")
@@ -86,7 +87,7 @@ class SemCache(BaseCache):
         )
         for generation in result.answer or ():
             if isinstance(generation, ChatGeneration):  # plain ones must come back equal
-                generations.mark(generation, result)
+                generations.mark(generation, details_of(result))
         return result.answer if result.hit else None
 
     def _direct_update(

@@ -11,7 +11,7 @@ from langchain_semcache.calls import Call
 from langchain_semcache.identity import identify
 from langchain_semcache.prompts import request_of
 from langchain_semcache.runs import Lineage, watch_runs
-from semcache_core import Reply, Request, Result, SemanticCache
+from semcache_core import Reply, Request, SemanticCache
 from semcache_core._runtime.steps import run
 from semcache_core.adapters.call_context import CallContext
 from semcache_core.adapters.exchange import Exchange
@@ -58,9 +58,9 @@ class ModelExchange(Exchange[list[Generation]]):
         parse_as = self._call.arguments.get("response_format")
         return generations.restore(stored, chat=self._call.chat, parse_as=parse_as)
 
-    def mark(self, answer: list[Generation], hit: Result) -> None:
+    def mark(self, answer: list[Generation], details: dict[str, Any]) -> None:
         for generation in answer:
-            generations.mark(generation, hit)
+            generations.mark(generation, details)
 
     def to_reply(self, answer: list[Generation]) -> tuple[Reply, Sequence[Reported]]:
         return generations.to_reply(answer, self.lineage.output_schema)

@@ -15,8 +15,8 @@ from langchain_core.messages import (
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, Generation
 from pydantic import BaseModel
 
-from semcache_core import Reply, Result
-from semcache_core.adapters.replies import match_details, usage_in, with_new_call_ids, without_spend
+from semcache_core import Reply
+from semcache_core.adapters.replies import usage_in, with_new_call_ids, without_spend
 from semcache_core.policy.finishing import Reported, reported_finish
 
 
@@ -47,12 +47,12 @@ def restore(answer: Any, *, chat: bool, parse_as: object) -> list[Generation]:
     ]
 
 
-def mark(generation: Generation, hit: Result) -> None:
+def mark(generation: Generation, details: dict[str, Any]) -> None:
     if isinstance(generation, ChatGeneration):
-        generation.message.response_metadata["semcache"] = match_details(hit)
+        generation.message.response_metadata["semcache"] = details
     else:
         info = generation.generation_info or {}
-        generation.generation_info = {**info, "semcache": match_details(hit)}
+        generation.generation_info = {**info, "semcache": details}
 
 
 def as_chunk(generation: ChatGeneration) -> ChatGenerationChunk:

@@ -16,10 +16,7 @@ from llamaindex_semcache.exchange import Purpose
 from llamaindex_semcache.llm import CachedLLM
 from llamaindex_semcache.nodes import sources_of
 from semcache_core import Request, SetupError, depends_on
-from semcache_core._runtime.steps import Steps, arun, call, run
-from semcache_core.adapters.call_context import CallContext
-from semcache_core.adapters.exchange import core_of
-from semcache_core.request.revalidation import Revalidation
+from semcache_core.adapters import CallContext, Revalidation, Steps, arun, call, core_of, run
 
 
 class CachedQueryEngine(RetrieverQueryEngine):

@@ -19,13 +19,19 @@ from pydantic_core import to_jsonable_python
 
 from llamaindex_semcache.identity import identify
 from llamaindex_semcache.nodes import retrieved_within
-from semcache_core import Reply, Request, Result, SemanticCache
-from semcache_core.adapters.call_context import CallContext
-from semcache_core.adapters.conversation import Message, chat_request
-from semcache_core.adapters.exchange import Exchange
-from semcache_core.adapters.replies import match_details, usage_in, with_new_call_ids, without_spend
-from semcache_core.hints import around
-from semcache_core.policy.finishing import Reported, reported_finish
+from semcache_core import Reply, Request, SemanticCache
+from semcache_core.adapters import (
+    CallContext,
+    Exchange,
+    Message,
+    Reported,
+    around,
+    chat_request,
+    reported_finish,
+    usage_in,
+    with_new_call_ids,
+    without_spend,
+)
 
 Response = ChatResponse | CompletionResponse
 # One response, or a stream's last chunks: the very last has the text, any may say why it ended.
@@ -95,8 +101,10 @@ class LLMExchange(Exchange[Ending]):
         call_ids = [block.get("tool_call_id") for block in stored["message"].get("blocks", ())]
         return [ChatResponse.model_validate(with_new_call_ids(stored, call_ids))]
 
-    def mark(self, answer: Ending, hit: Result) -> None:
-        answer[0].additional_kwargs["semcache"] = match_details(hit)
+    def mark(self, answer: Ending, details: dict[str, Any]) -> None:
+        answer[-1].additional_kwargs["semcache"] = details
+        if not details["hit"]:
+            return
         usage = _Raw(prompt_tokens=0, completion_tokens=0, total_tokens=0)
         answer[0].raw = _Raw(usage=usage, choices=[_Raw(finish_reason="stop")])
 

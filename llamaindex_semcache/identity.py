@@ -7,8 +7,7 @@ from typing import Any
 from cachetools import LRUCache, cached
 from llama_index.core.llms import LLM
 
-from semcache_core._runtime.digests import own_name
-from semcache_core.adapters.identity import connection_of, http_settings, settings_of
+from semcache_core.adapters import connection_of, http_settings, own_name, settings_of
 
 _PLUMBING = ("callback_manager", "rate_limiter", "query_wrapper_prompt", "output_parser")
 

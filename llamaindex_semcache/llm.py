@@ -23,9 +23,7 @@ from llamaindex_semcache.exchange import Ending, LLMExchange, Purpose, Response,
 from llamaindex_semcache.nodes import watch_retrievals
 from llamaindex_semcache.prefix import Prompt, with_prefix_cache
 from semcache_core import SemanticCache, SetupError
-from semcache_core._runtime.steps import Steps, arun, call, run
-from semcache_core.adapters.call_context import CallContext
-from semcache_core.adapters.exchange import core_of
+from semcache_core.adapters import CallContext, Steps, arun, call, core_of, run
 
 _BASIC = [a + s + verb for a in ("", "a") for s in ("", "stream_") for verb in ("chat", "complete")]
 _ANSWERING = ("text_qa", "refine", "summary")  # the types of LlamaIndex's own answer prompts

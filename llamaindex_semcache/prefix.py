@@ -7,7 +7,7 @@ from llama_index.core.base.llms.types import ChatMessage, MessageRole
 from llama_index.core.llms import LLM
 
 from llamaindex_semcache.exchange import LLMExchange
-from semcache_core.adapters.prefix import MARK, Part, parts_to_mark, prompt_cache_key
+from semcache_core.adapters import MARK, Part, parts_to_mark, prompt_cache_key
 
 Prompt = str | Sequence[ChatMessage]
 

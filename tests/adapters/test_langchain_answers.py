@@ -41,10 +41,10 @@ def test_a_hit_is_a_fresh_message_that_cost_nothing(chat, core, do):
         miss, exact, semantic = (do(chat(), "invoke", q) for q in (QUESTION, QUESTION, PARAPHRASE))
     assert spend.usage_metadata["gpt-4o-mini"]["total_tokens"] == 30
     assert len({miss.id, exact.id, semantic.id, None}) == 4
-    assert "semcache" not in miss.response_metadata
+    assert miss.response_metadata["semcache"]["outcome"] == "miss"
     assert exact.response_metadata["id"] != miss.response_metadata["id"]
     details = semantic.response_metadata["semcache"]
-    assert (details["outcome"], details["matched"]) == ("semantic", QUESTION)
+    assert details["outcome"] == "semantic" and QUESTION not in repr(details)
     assert semantic.response_metadata["token_usage"]["total_tokens"] == 0
     assert AIMessage.model_validate(semantic.model_dump()).text == miss.text
     assert core.stats().saved["semantic"].tokens == 30

@@ -1,1 +1,58 @@
-"""What the adapters have in common."""
+"""The kit that every adapter is built on. docs/extending.md builds one with it.
+
+An adapter only translates. It subclasses `Exchange`, which makes every decision, and describes
+each call as a `Request`. A small adapter needs no more than that, with `call`, `run` and `arun`.
+"""
+
+from semcache_core._runtime.digests import own_name
+from semcache_core._runtime.steps import Steps, arun, call, current_task, run
+from semcache_core._runtime.workers import inside_cache
+from semcache_core.adapters.call_context import CallContext
+from semcache_core.adapters.conversation import Message, chat_request
+from semcache_core.adapters.exchange import Exchange, core_of
+from semcache_core.adapters.identity import connection_of, http_settings, settings_of
+from semcache_core.adapters.prefix import MARK, Part, parts_to_mark, prompt_cache_key
+from semcache_core.adapters.replies import usage_in, with_new_call_ids, without_spend
+from semcache_core.details import details_of
+from semcache_core.headers import lasting_headers
+from semcache_core.hints import around
+from semcache_core.policy.finishing import Reported, reported_finish
+from semcache_core.request.revalidation import Revalidation
+
+__all__ = [  # noqa: RUF022 (grouped by job)
+    # One call of a model
+    "Exchange",
+    "CallContext",
+    "core_of",
+    # Code that is written once for sync and async
+    "Steps",
+    "call",
+    "run",
+    "arun",
+    "current_task",
+    "inside_cache",
+    # Describing the prompt
+    "Message",
+    "chat_request",
+    "around",
+    # Describing the model
+    "settings_of",
+    "connection_of",
+    "http_settings",
+    "lasting_headers",
+    "own_name",
+    # Storing and replaying the reply
+    "Reported",
+    "reported_finish",
+    "usage_in",
+    "without_spend",
+    "with_new_call_ids",
+    "details_of",
+    # Retrieval
+    "Revalidation",
+    # The provider's prefix cache
+    "MARK",
+    "Part",
+    "parts_to_mark",
+    "prompt_cache_key",
+]

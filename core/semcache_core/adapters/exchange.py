@@ -1,13 +1,15 @@
 """One model call of an adapter, plain or streamed, sync or async."""
 
+import functools
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from semcache_core._runtime.steps import Steps, arun, call, run
 from semcache_core.adapters.call_context import CallContext
 from semcache_core.cache import SemanticCache
+from semcache_core.details import details_of
 from semcache_core.policy.finishing import Reported
 from semcache_core.request.pipeline import Lookup
 from semcache_core.types import Reply, Request, Result, SetupError
@@ -18,36 +20,46 @@ C = TypeVar("C")  # one chunk of its stream
 
 
 def core_of(cache: object) -> SemanticCache:
+    """The `SemanticCache` in what a user passed as a cache."""
     core = getattr(cache, "core", cache)
     if not isinstance(core, SemanticCache):
         raise SetupError(f"Pass a SemanticCache or a SemCache, not {type(cache).__name__}.")
     return core
 
 
+def _same(value: Any) -> Any:
+    return value
+
+
 class Exchange(Generic[A]):
-    """Subclasses translate. A fault in translating is a miss, like any other."""
+    """Subclasses translate. A fault in translating is a miss, like any other.
+
+    Only `describe` must be written if the answer is text or other JSON data.
+    """
 
     def __init__(self, cache: SemanticCache, call_context: CallContext | None = None) -> None:
         self._call_context = call_context or CallContext()
         self._path = cache.path
         self._lookup: Lookup | None = None
         self._hit: Lookup | None = None
-        self._entry_id: str | None = None
         self.request = Request("")
+        # One dict for the whole call, so that a stream's early chunks learn how it ended.
+        self.details = details_of(Result("miss", "the cache could not read the request"))
 
     def describe(self) -> Request:
+        """All that the model is about to read, and all that tells it from another model."""
         raise NotImplementedError
 
     def restore(self, stored: Any) -> A:
         """Build a fresh answer from what `to_reply` gave, or from published text."""
-        raise NotImplementedError
+        return cast(A, stored)
 
-    def mark(self, answer: A, hit: Result) -> None:
-        raise NotImplementedError
+    def mark(self, answer: A, details: dict[str, Any]) -> None:
+        """Put the details on an answer, whether it is the cache's or the model's."""
 
     def to_reply(self, answer: A) -> tuple[Reply, Sequence[Reported]]:
         """The answer as plain data, and the finish reason of each of its choices."""
-        raise NotImplementedError
+        return Reply(answer), []
 
     def begin(
         self, fresh: Callable[[], Steps[A]] | None = None, *, streamed: bool = False
@@ -65,10 +77,14 @@ class Exchange(Generic[A]):
         return self._path.failing_open(self._begin(audit if fresh else None))
 
     def finish(self, answer: Callable[[], A], *, streamed: bool) -> Steps[None]:
+        """Store the model's answer if the policy allows, and mark it."""
+        answer = functools.cache(answer)
         lookup, self._lookup = self._lookup, None
         if lookup:
-            reply = self._reply(answer, streamed=streamed)
-            self._entry_id = (yield from self._path.finish(lookup, reply)).entry_id
+            result = yield from self._path.finish(lookup, self._reply(answer, streamed=streamed))
+            self.details.update(details_of(result))
+        with suppress(Exception):  # an answer that we cannot read is still the caller's
+            self.mark(answer(), self.details)
 
     def abandon(self) -> None:
         lookup, self._lookup = self._lookup, None
@@ -77,16 +93,21 @@ class Exchange(Generic[A]):
 
     def forget(self) -> Steps[None]:
         """Remove the answer just served or stored, because its reader could not parse it."""
-        if self._entry_id:
-            yield from self._path.forget(self._entry_id)
+        if self.details["hit"] or self.details["stored"]:
+            yield from self._path.forget(self.details["entry_id"])
 
     def keep_note(self, id_: str, data: Any) -> Steps[None]:
         if self._hit:
             yield from self._path.failing_open(self._path.notes.keep(id_, data, self._hit))
 
     def answer(
-        self, ask: Steps[R], of_hit: Callable[[A], R], to_answer: Callable[[R], A]
+        self,
+        ask: Steps[R],
+        of_hit: Callable[[A], R] = _same,
+        to_answer: Callable[[R], A] = _same,
     ) -> Steps[R]:
+        """A hit, or what `ask` returns. The two functions convert, if the types differ."""
+
         def fresh() -> Steps[A]:
             return to_answer((yield from ask))
 
@@ -158,10 +179,11 @@ class Exchange(Generic[A]):
             self.request = self.describe()
             lookup = yield from self._path.begin(self.request, restore=self.restore, fresh=audit)
         self.request = lookup.request
+        self.details.update(details_of(lookup.result))
         if not lookup.result.hit:
             self._lookup = lookup
             return None
-        self._hit, self._entry_id = lookup, lookup.result.entry_id
+        self._hit = lookup
         answer: A = lookup.result.answer
-        self.mark(answer, lookup.result)
+        self.mark(answer, self.details)
         return answer

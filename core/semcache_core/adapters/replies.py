@@ -1,4 +1,4 @@
-"""What makes a replayed answer a new one: fresh ids, no spend, and the match's details."""
+"""What makes a replayed answer a new one: fresh ids and no spend."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -7,7 +7,7 @@ from uuid import uuid4
 
 from pydantic import BaseModel
 
-from semcache_core.types import Result, Usage
+from semcache_core.types import Usage
 
 _OF_ONE_CALL = ("id", "headers", "request_id", "semcache")
 _SPEND = re.compile(r"usage|eval_count|cost|_tokens$")
@@ -15,44 +15,40 @@ _CALL_ID_KEYS = ("id", "call_id", "tool_call_id")
 _ARGUMENT_KEYS = ("args", "input", "tool_kwargs")
 
 
-def match_details(hit: Result) -> dict[str, Any]:
-    names = (
-        "hit",
-        "outcome",
-        "reason",
-        "distance",
-        "matched",
-        "age",
-        "entry_id",
-        "intent",
-        "match",
-        "observation",
-    )
-    return {name: getattr(hit, name) for name in names}
-
-
 def usage_in(raw: object) -> Usage | None:
-    """Token counts from OpenAI's, Anthropic's or LangChain's usage object."""
+    """Token counts from a provider's or a framework's usage object."""
     counts = _mapping(raw)
-    read = counts.get("prompt_tokens") or counts.get("input_tokens") or 0
-    written = counts.get("completion_tokens") or counts.get("output_tokens") or 0
     for key in ("prompt_tokens_details", "input_tokens_details", "input_token_details"):
         counts |= _mapping(counts.get(key))
-    # Anthropic's own count of input leaves these two out; the others' include them.
-    apart = [counts.get(f"cache_{kind}_input_tokens") or 0 for kind in ("read", "creation")]
-    cached = apart[0] or counts.get("cached_tokens") or counts.get("cache_read") or 0
-    caching = apart[1] or counts.get("cache_write_tokens") or counts.get("cache_creation") or 0
-    return Usage(read + sum(apart), written, cached, caching) if read or written else None
+
+    def count(pattern: str) -> int:
+        return sum(n for k, n in counts.items() if isinstance(n, int) and re.fullmatch(pattern, k))
+
+    # Anthropic's and Bedrock's own counts of input leave these two out; the others' include them.
+    read = count("cache_read_input_tokens|cacheReadInputTokens")
+    written = count("cache_creation_input_tokens|cacheWriteInputTokens")
+    input_ = count("prompt_tokens") or count("input_tokens|inputTokens|prompt_token_count")
+    output = count("completion_tokens") or count(
+        "output_tokens|outputTokens|(candidates|thoughts)_token_count"
+    )
+    # LangChain puts the service tier before a name, and splits a write by its lifetime.
+    cached = read or count(r"cached_tokens|cached_content_token_count|(\w+_)?cache_read")
+    caching = (
+        written
+        or count(r"cache_write_tokens|(\w+_)?cache_creation")
+        or count(r"ephemeral_\w+_input_tokens")
+    )
+    return Usage(input_ + read + written, output, cached, caching) if input_ or output else None
 
 
 def without_spend(details: Mapping[str, Any]) -> dict[str, Any]:
     kept = {key: value for key, value in details.items() if key not in _OF_ONE_CALL}
-    return {key: zeroed(value) if _SPEND.search(key) else value for key, value in kept.items()}
+    return {key: _zeroed(value) if _SPEND.search(key) else value for key, value in kept.items()}
 
 
-def zeroed(value: Any) -> Any:
+def _zeroed(value: Any) -> Any:
     if isinstance(value, dict | BaseModel):
-        return {key: zeroed(item) for key, item in dict(value).items()}
+        return {key: _zeroed(item) for key, item in dict(value).items()}
     return 0 if isinstance(value, int | float) else value
 
 

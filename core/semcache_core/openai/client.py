@@ -8,11 +8,9 @@ from typing import Any, TypeVar
 
 from openai import AsyncOpenAI, OpenAI
 
-from semcache_core._runtime.steps import Steps, arun, call, run
-from semcache_core.adapters.exchange import core_of
-from semcache_core.cache import SemanticCache
+from semcache_core import SemanticCache, SetupError
+from semcache_core.adapters import Steps, arun, call, core_of, run
 from semcache_core.openai.exchange import HttpExchange
-from semcache_core.types import SetupError
 
 Client = TypeVar("Client", bound=OpenAI | AsyncOpenAI)
 _OF_ENCODED_BODY = ("content-encoding", "content-length", "transfer-encoding")

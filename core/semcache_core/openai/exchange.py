@@ -9,15 +9,17 @@ from typing import Any, Self
 from jsonschema import Draft202012Validator
 from referencing import Registry
 
-from semcache_core._runtime.steps import Steps
-from semcache_core.adapters.exchange import Exchange
-from semcache_core.adapters.prefix import prompt_cache_key
-from semcache_core.adapters.replies import match_details, usage_in, zeroed
-from semcache_core.cache import SemanticCache
+from semcache_core import Reply, Request, SemanticCache
+from semcache_core.adapters import (
+    Exchange,
+    Reported,
+    Steps,
+    lasting_headers,
+    prompt_cache_key,
+    usage_in,
+    without_spend,
+)
 from semcache_core.openai import chat, responses
-from semcache_core.policy.finishing import Reported
-from semcache_core.state.address import lasting_headers
-from semcache_core.types import Reply, Request, Result
 
 Json = dict[str, Any]
 _EVENT_END = re.compile(rb"\r?\n\r?\n")
@@ -56,12 +58,15 @@ class HttpExchange(Exchange[Json]):
         fresh: Json = self._api.fresh(whole, self._body)
         return fresh
 
-    def mark(self, answer: Json, hit: Result) -> None:
-        answer["semcache"] = match_details(hit)
+    def mark(self, answer: Json, details: dict[str, Any]) -> None:
+        answer["semcache"] = details
 
     def to_reply(self, answer: Json) -> tuple[Reply, Sequence[Reported]]:
         reply, reported = self._api.reply(answer)
-        kept = {**reply.answer, "usage": self._api.NO_USAGE | zeroed(answer.get("usage") or {})}
+        kept = {
+            **reply.answer,
+            "usage": self._api.NO_USAGE | (without_spend(answer).get("usage") or {}),
+        }
         format_ = None if reply.tool_calls else self.request.output_schema
         if format_ and not all(_fits(text, format_) for text in reply.texts):
             reply = replace(reply, finish="failed")

@@ -8,10 +8,14 @@ from dataclasses import replace
 from typing import Any
 from uuid import uuid4
 
-from semcache_core.adapters.conversation import Message, chat_request
-from semcache_core.adapters.replies import with_new_call_ids
-from semcache_core.policy.finishing import Reported, reported_finish
-from semcache_core.types import Reply, Request
+from semcache_core import Reply, Request
+from semcache_core.adapters import (
+    Message,
+    Reported,
+    chat_request,
+    reported_finish,
+    with_new_call_ids,
+)
 
 Json = dict[str, Any]
 PATH = "/responses"
