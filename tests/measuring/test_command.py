@@ -150,7 +150,7 @@ print("loaded:", *{"onnxruntime", "tokenizers", "matplotlib"} & set(sys.modules)
 def test_warm_never_widens_an_audience(on_file, make):
     make(**on_file)
     Path("faq.csv").write_text(f"org,question,answer\nacme,{QUESTION},Ours.")
-    assert "org may say who" in semcache("warm", "faq.csv", "--store", on_file["url"], code=1)
+    assert "not understand 'org'" in semcache("warm", "faq.csv", "--store", on_file["url"], code=1)
     Path("faq.csv").write_text(f"tenant_id,question,answer\nacme,{QUESTION},Ours.")
     result = semcache(
         "warm", "faq.csv", "--store", on_file["url"], "--scope", "tenant=globex", code=1

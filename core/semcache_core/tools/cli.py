@@ -83,6 +83,13 @@ def _needs_report_extra(
     return path
 
 
+_columns = click.option(
+    "--column",
+    multiple=True,
+    metavar="FIELD=NAME",
+    callback=assignments,
+    help="Name a column, as in question=body. May be repeated.",
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 report_option = click.option(
     "--report",
@@ -251,13 +258,8 @@ def calibrate_command(
 
 @main.command("replay")
 @click.argument("file", type=FILE)
-@click.option(
-    "--column",
-    multiple=True,
-    metavar="FIELD=NAME",
-    callback=assignments,
-    help="Name a column, as in question=body. May be repeated.",
-)
+@_columns
+@click.option("--day-first/--month-first", default=None, help="How to read 01/02/2026.")
 @click.option("--limit", type=click.IntRange(1), help="Replay only the first so many.")
 @click.option(
     "--ttl",
@@ -273,6 +275,7 @@ def calibrate_command(
 def replay_command(
     file: Path,
     column: dict[str, str],
+    day_first: bool | None,
     limit: int | None,
     ttl: float,
     policy: Path | None,
@@ -284,14 +287,22 @@ def replay_command(
 ) -> None:
     """Run a log of past requests through a scratch cache.
 
-    FILE is CSV, TSV or JSON Lines with a column question (or text), and optionally answer, label
-    (or category), intent, time, tenant, user, model and system. Answers or labels reveal wrong
-    hits.
+    FILE is CSV, TSV or JSON Lines with a column question (or text, or OpenAI-style messages), and
+    optionally answer, label (or category), intent, time, tenant, user, model and system. Answers or
+    labels reveal wrong hits.
     """
     _keep(file, report)
     options = cache_options(policy, unscreened, embedder)
     show(
-        replay(file, columns=column, limit=limit, costs=costs_from(**costs), ttl=ttl, **options),
+        replay(
+            file,
+            columns=column,
+            day_first=day_first,
+            limit=limit,
+            costs=costs_from(**costs),
+            ttl=ttl,
+            **options,
+        ),
         as_json,
         report=report,
     )
@@ -464,12 +475,18 @@ def _switch(name: str, help_: str) -> click.Command:
     show_default=True,
     help="Seconds.",
 )
+@_columns
+@click.option(
+    "--ignore", multiple=True, metavar="COLUMN", help="A column to pass over. May be repeated."
+)
 @_scope
 @policy_options
 @_on_a_store
 def warm_command(
     file: Path,
     top: int | None,
+    column: dict[str, str],
+    ignore: tuple[str, ...],
     ttl: float,
     names: dict[str, Any],
     store: str,
@@ -480,10 +497,11 @@ def warm_command(
     """Publish approved answers to the public layer.
 
     FILE has the columns question and answer, and optionally source. A row is for everyone, unless
-    --scope or its own tenant, user, locale, language or plan narrows that.
+    --scope or its own tenant, user, locale, language or plan narrows that. Any other column is
+    refused, unless --column or --ignore names it.
     """
     with SemanticCache(store, namespace=namespace, **cache_options(**options)) as cache:
-        result = warm(cache, file, top=top, ttl=ttl, **names)
+        result = warm(cache, file, top=top, ttl=ttl, columns=column, ignore=ignore, **names)
     show(result, as_json)
     if result.refused:
         raise click.exceptions.Exit(1)

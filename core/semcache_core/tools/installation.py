@@ -36,7 +36,7 @@ def download(folder: str | os.PathLike[str] | None = None) -> list[Path]:
     homes = []
     for files in (MINILM, DEBERTA):
         try:
-            home = source = files.locate()
+            home = source = files.download()
         except Exception as error:
             raise SetupError(
                 f"Cannot download {files.repo} from huggingface.co: {error}"

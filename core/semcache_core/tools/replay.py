@@ -1,19 +1,22 @@
 """What a scratch cache does with a log of past requests (`replay`), or with a pair (`compare`)."""
 
+import json
 import os
+import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dateutil import parser
 from tqdm import tqdm
 
+from semcache_core.adapters.conversation import Message, chat_request
 from semcache_core.cache import SemanticCache
 from semcache_core.display import Displayed, Report, Section
 from semcache_core.matching.models.defaults import FAR
 from semcache_core.rates import Rate, rate, shown
-from semcache_core.scope import scope
 from semcache_core.stats.costs import ASSUMED, Costs, Payoff, payoff
 from semcache_core.stats.judges import Judge
 from semcache_core.stats.report import (
@@ -30,16 +33,21 @@ from semcache_core.stats.report import (
     worst,
 )
 from semcache_core.stats.stats import Figures, figures_of
-from semcache_core.tools.tables import Row, read_rows, refuse
+from semcache_core.tools.tables import ANSWER, QUESTION, BadFile, Names, Row, read_rows, refuse
 from semcache_core.types import Outcome, Request, Result
 
-QUESTION = ["question", "text", "prompt", "query"]
-_OPTIONAL = {
-    "answer": ["answer", "response"],
+_MESSAGES = ("messages", "body.messages", "request.messages")
+_OPENS_MESSAGES = re.compile(r"""\[\s*\{\s*["'](?:role|content)["']\s*:""")  # in a CSV cell
+_NUMERIC_DATE = re.compile(r"(?<![\d./:-])(\d\d?)[./-] ?(\d\d?)[./-] ?(\d{4}|\d\d)(?!\d)")
+_OPTIONAL: Names = {
+    "answer": ANSWER,
     "label": ["label", "category"],
     "intent": ["intent"],
-    "time": ["time", "timestamp", "created_at", "date"],
-    **{name: [name, f"{name}_id"] for name in ("tenant", "user", "model", "system")},
+    "time": ["time", "timestamp", "created_at", "created", "datetime", "date"],
+    **{
+        name: [name, f"{name}_id", f"body.{name}", f"request.{name}"]
+        for name in ("tenant", "user", "model", "system")
+    },
 }
 
 
@@ -61,6 +69,11 @@ class Replay(Displayed, Figures):
         return _layout(self)
 
 
+class _Call(NamedTuple):
+    request: Request
+    cells: dict[str, str]
+
+
 class _Step(NamedTuple):
     cells: dict[str, str]
     result: Result
@@ -72,13 +85,15 @@ def replay(
     *,
     columns: dict[str, str] | None = None,
     limit: int | None = None,
+    day_first: bool | None = None,
     costs: Costs | None = None,
     progress: bool = True,
     **options: Any,
 ) -> Replay:
     """Run a log through a scratch cache, which takes `SemanticCache`'s options.
 
-    `columns` names unusual ones, as in `{"question": "body", "label": "topic"}`.
+    `columns` names unusual ones, as in `{"question": "body", "label": "topic"}`. `day_first`
+    says how to read 01/02/2026, in a log where no date shows it.
     """
     own = {field: [name] for field, name in (columns or {}).items()}
     refuse(
@@ -89,10 +104,12 @@ def replay(
         ]
     )
     optional = {field: names for field, names in _OPTIONAL.items() if field not in own}
-    rows = read_rows(Path(file), {"question": QUESTION, **own}, optional)
-    timed = sorted(zip(_times(rows), rows, strict=True), key=lambda item: item[0])[:limit]
+    rows = read_rows(Path(file), {"question": (*QUESTION, *_MESSAGES), **own}, optional)
+    calls = list(map(_call, rows))
+    log = zip(_times(rows, day_first), calls, strict=True)
+    timed = sorted(log, key=lambda item: item[0])[:limit]
     refuse([] if timed else ["limit must be at least 1."])
-    used = sorted({field for row in rows for field in row.cells})
+    used = sorted({field for call in calls for field in call.cells})
     truth = next((field for field in ("label", "answer", "intent") if field in used), None)
     now = 0.0
     settings = {"timeout": 60, **options, "audit_rate": 0, "clock": lambda: now}
@@ -100,8 +117,8 @@ def replay(
         judge = Judge(options.get("judge"), cache.options.models)
         steps: list[_Step] = []
         asked: dict[str, dict[str, str]] = {}
-        for now, row in tqdm(timed, "Replaying", disable=None if progress else True, leave=False):  # noqa: B007
-            steps.append(_step(cache, judge, truth, row.cells, asked, steps))
+        for now, call in tqdm(timed, "Replaying", disable=None if progress else True, leave=False):  # noqa: B007
+            steps.append(_step(cache, judge, truth, *call, asked, steps))
     return _summary(
         steps,
         costs or ASSUMED,
@@ -116,14 +133,13 @@ def _step(
     cache: SemanticCache,
     judge: Judge,
     truth: str | None,
+    request: Request,
     cells: dict[str, str],
     asked: dict[str, dict[str, str]],
     steps: list[_Step],
 ) -> _Step:
-    request = Request(cells["question"], model=cells.get("model"), system=cells.get("system"))
-    with scope(**{name: cells[name] for name in ("tenant", "user") if name in cells}):
-        # The stored answer is the row's number, by which a hit is traced to its row.
-        result = cache.get_or_call(request, lambda: f"row {len(steps)}")
+    # The stored answer is the row's number, by which a hit is traced to its row.
+    result = cache.get_or_call(request, lambda: f"row {len(steps)}")
     other = asked.get(result.candidates[0].question) if result.candidates else None
     if result.hit:
         other = steps[int(result.answer.split()[1])].cells
@@ -137,30 +153,84 @@ def _step(
     return _Step(cells, result, verdict)
 
 
-def _times(rows: list[Row]) -> list[float]:
-    """Without times, nothing expires."""
-    times, problems = [], []
-    for row in rows if any("time" in row.cells for row in rows) else ():
-        text = row.cells.get("time", "")
+def _call(row: Row) -> _Call:
+    """The question is text, or OpenAI-style messages that may end with the answer."""
+    cells, request = row.cells, Request(row.cells["question"])
+    if "question" in row.nested or _OPENS_MESSAGES.match(request.question):
         try:
-            times.append(_moment(text))
-        except ValueError:
+            messages = [_message(**message) for message in json.loads(request.question)]
+            if len(messages) > 1 and messages[-1].role == "assistant":
+                answer = chat_request([replace(messages.pop(), role="user")]).question
+                cells = {"answer": answer, **cells} if answer else cells
+            request = chat_request(messages)
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            raise BadFile(
+                f"{row.where}: the messages are not a JSON list of objects with a role and content."
+            ) from None
+    request = replace(
+        request,
+        model=cells.get("model"),
+        system="\n\n".join(filter(None, [cells.get("system"), request.system])) or None,
+        names={name: cells[name] for name in ("tenant", "user") if name in cells},
+    )
+    return _Call(request, {**cells, "question": request.question})
+
+
+def _message(
+    role: str,
+    content: Any = "",
+    tool_calls: Any = (),
+    tool_call_id: str | None = None,
+    **extra: Any,
+) -> Message:
+    calls = [(call.get("id"), "", call.get("function")) for call in tool_calls or ()]
+    return Message(role, content or "", calls, tool_call_id, extra)
+
+
+def _times(rows: list[Row], day_first: bool | None) -> list[float]:
+    """Without times, nothing expires."""
+    texts = [row.cells.get("time", "") for row in rows]
+    if not any(texts):
+        return [0.0] * len(rows)
+    if day_first is None:  # 31/01/2026 shows how the whole log is written
+        dates = [date for date in map(_NUMERIC_DATE.search, texts) if date and len(date[3]) == 4]
+        orders = {int(date[1]) > 12 for date in dates if max(int(date[1]), int(date[2])) > 12}
+        day_first = orders.pop() if len(orders) == 1 else None
+    times, problems = [], []
+    for row, text in zip(rows, texts, strict=True):
+        try:
+            times.append(_moment(text, day_first))
+        except (ValueError, OverflowError):
             problems.append(
-                f"{row.where}: the time {text!r} is ambiguous. Write it as 2026-01-31 14:05."
+                f"{row.where}: the time {text!r} is ambiguous or not a date. Write it as "
+                "2026-01-31 14:05"
+                + (", or pass --day-first or --month-first." if _NUMERIC_DATE.search(text) else ".")
             )
     refuse(problems)
-    return times or [0.0] * len(rows)
+    return times
 
 
-def _moment(text: str) -> float:
-    if not text.replace(".", "", 1).isdigit():
-        moment = datetime.fromisoformat(text.removesuffix(" UTC"))
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    # Since 1970, in any unit. Another number may be a spreadsheet's day, or a date run together.
-    for per_second in (1, 1e3, 1e6, 1e9):
-        if 1e9 <= float(text) / per_second < 4e9:
-            return float(text) / per_second
-    raise ValueError(text)
+def _moment(text: str, day_first: bool | None) -> float:
+    if text.replace(".", "", 1).isdigit():
+        # Since 1970, in any unit. Another number may be a spreadsheet's day.
+        for per_second in (1, 1e3, 1e6, 1e9):
+            if 1e9 <= float(text) / per_second < 4e9:
+                return float(text) / per_second
+        raise ValueError(text)
+    if date := _NUMERIC_DATE.search(text):
+        if day_first is None and int(date[1]) != int(date[2]):
+            raise ValueError(text)
+        day, month = (date[1], date[2]) if day_first else (date[2], date[1])
+        year = int(date[3]) % 100 + 2000
+        text = text.replace(date[0], f"{datetime(year, int(month), int(day)):%Y-%m-%d}")
+    # dateutil fills in what is missing from a default, so two defaults show whether it had to.
+    moment, again = (
+        parser.parse(text, default=default, tzinfos=lambda _, offset: offset or 0)
+        for default in (datetime(2000, 1, 1), datetime(2004, 3, 2))
+    )
+    if moment != again:
+        raise ValueError(text)
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 def _figures(steps: list[_Step]) -> Figures:

@@ -3,12 +3,16 @@
 import csv
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice, product
 from pathlib import Path
 
 Names = Mapping[str, Sequence[str]]  # each field, and the column names that it may go by
+_Cells = list[tuple[str, object]]  # a list, since two columns may have one name
+QUESTION = ("question", "text", "prompt", "query")
+ANSWER = ("answer", "response")
 _SEPARATORS = ",;\t|"
 _ONE_COLUMN = "\x1f"  # no separator: a comma is then part of the text
 _LINES_ABOVE_HEADER = 50
@@ -24,7 +28,8 @@ class BadFile(ValueError):
 class Row:
     where: str
     cells: dict[str, str]  # an optional field that is blank is left out
-    ignored: tuple[str, ...]  # the names of its other columns
+    ignored: tuple[str, ...]  # its other columns and nested fields, such as "metadata.team"
+    nested: tuple[str, ...]  # the fields that held a list or an object, and are given as JSON
 
 
 def read_table(path: Path, columns: Sequence[str]) -> list[tuple[str, ...]]:
@@ -35,25 +40,37 @@ def read_table(path: Path, columns: Sequence[str]) -> list[tuple[str, ...]]:
 def read_rows(path: Path, required: Names, optional: Names | None = None) -> list[Row]:
     """A row that cannot be read is an error, never dropped."""
     lines = _lines(path)
-    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
-    fields = {k: list(map(_name, v)) for k, v in {**required, **(optional or {})}.items()}
+    fields = {k: list(map(plain_name, v)) for k, v in {**required, **(optional or {})}.items()}
     known = {name for names in fields.values() for name in names}
+    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
     rows, problems = [], []
-    for number, record in _objects(lines) if is_json else _records(path, lines, required):
+    for number, record in _objects(lines, known) if is_json else _records(path, lines, required):
         where = f"{path}, line {number}"
         if isinstance(record, str):
             problems.append(f"{where}: {record}")
             continue
-        cells = {
-            field: value
-            for field, names in fields.items()
-            if (value := next((record[n] for n in names if n in record), ""))
-        }
-        if missing := [required[field][0] for field in required if field not in cells]:
+        rows.append(row := _row(where, record, fields))
+        if missing := [required[field][0] for field in required if field not in row.cells]:
             problems.append(f"{where}: no value for {', '.join(missing)}.")
-        rows.append(Row(where, cells, tuple(name for name in record if name not in known)))
     refuse(problems or ([] if rows else [f"{path} has no rows."]))
     return rows
+
+
+def _row(where: str, record: _Cells, fields: Names) -> Row:
+    """A field takes the first of its columns that has a value. One that differs is ignored."""
+    places: dict[str, list[int]] = {}
+    for place, (name, _) in enumerate(record):
+        places.setdefault(plain_name(name), []).append(place)
+    texts = [_text(value) for _, value in record]
+    cells, nested, used = {}, [], set[int]()
+    for field, names in fields.items():
+        own = [place for name in names for place in places.get(name, ())]
+        if (first := next((place for place in own if texts[place]), None)) is not None:
+            cells[field] = texts[first]
+            nested += [field] * isinstance(record[first][1], list | dict)
+        used.update(place for place in own if texts[place] in ("", cells.get(field)))
+    ignored = tuple(name for place, (name, _) in enumerate(record) if place not in used)
+    return Row(where, cells, ignored, tuple(nested))
 
 
 def refuse(problems: Sequence[str]) -> None:
@@ -74,19 +91,25 @@ def _lines(path: Path) -> list[str]:
         raise BadFile(f"{path} cannot be read: {error.strerror}.") from error
 
 
-def _objects(lines: list[str]) -> Iterator[tuple[int, dict[str, str] | str]]:
+def _objects(lines: list[str], known: Collection[str]) -> Iterator[tuple[int, _Cells | str]]:
+    def flat(fields: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+        for key, value in fields.items():
+            if isinstance(value, dict) and plain_name(prefix + key) not in known:
+                yield from flat(value, f"{prefix}{key}.")
+            else:
+                yield prefix + key, value
+
     for number, line in enumerate(lines, 1):
         try:
             if line.strip():
-                yield number, {_name(k): _cell(v) for k, v in json.loads(line).items()}
+                yield number, list(flat(json.loads(line)))
         except (ValueError, AttributeError, RecursionError):
             yield number, "not a JSON object. JSON Lines has one whole object on each line."
 
 
-def _records(
-    path: Path, lines: list[str], required: Names
-) -> Iterator[tuple[int, dict[str, str] | str]]:
+def _records(path: Path, lines: list[str], required: Names) -> Iterator[tuple[int, _Cells | str]]:
     separator, start, header = _find_header(path, lines, required)
+    plain = list(map(plain_name, header))
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
     done = start
     try:
@@ -95,8 +118,12 @@ def _records(
             cells = [cell.strip() for cell in _checked(row, own, separator, len(header))]
             if any(cells[len(header) :]):
                 yield done + 1, f"more cells than columns. Quote text that holds {separator!r}."
-            elif any(cells) and list(map(_name, cells[: len(header)])) != header:
-                yield done + 1, dict(zip(header, cells, strict=False))
+            elif any(cells) and list(map(plain_name, cells[: len(header)])) != plain:
+                named = enumerate(zip(header, cells, strict=False), 1)
+                yield (
+                    done + 1,
+                    [(n or f"column {at}", cell) for at, (n, cell) in named if n or cell],
+                )
             done += len(own)
     except csv.Error as error:
         yield done + 1, f"a quote is not closed, or a cell is too long ({error})."
@@ -125,24 +152,27 @@ def _find_header(path: Path, lines: list[str], required: Names) -> tuple[str, in
             cells = next(
                 csv.reader([line[:50_000]], delimiter=separator, skipinitialspace=True), []
             )
-            header = list(map(_name, cells))
+            header = [cell.strip() for cell in cells]
             while header and not header[-1]:
                 header.pop()
+            plain = list(map(plain_name, header))
             found = [
-                next((n for n in map(_name, names) if n in header), "")
+                next((n for n in map(plain_name, names) if n in plain), "")
                 for names in required.values()
             ]
             if all(found) and len(cells) >= least:
-                if twice := [name for name in found if header.count(name) > 1]:
+                if twice := [name for name in found if plain.count(name) > 1]:
                     raise BadFile(f"{path}, line {number}: two columns are named {twice[0]}.")
                 return separator, number, header
     wanted = ", ".join(names[0] for names in required.values())
     raise BadFile(f"{path} has no header with the columns {wanted}. Rename them, or name yours.")
 
 
-def _name(text: str) -> str:
-    return re.sub(r"[\W_]", "", text).lower()
+@lru_cache(1000)
+def plain_name(column: str) -> str:
+    """A column's name without its case, spaces and punctuation."""
+    return re.sub(r"[\W_]", "", column).lower()
 
 
-def _cell(value: object) -> str:
+def _text(value: object) -> str:
     return value.strip() if isinstance(value, str) else "" if value is None else json.dumps(value)

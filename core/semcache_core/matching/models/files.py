@@ -9,6 +9,7 @@ from pathlib import Path
 from semcache_core.types import SetupError
 
 TOKENIZER, CHECKPOINT = "tokenizer.json", "model.safetensors"
+_HUB_SECONDS = 4
 FITTED = Path(__file__).parent / "weights"
 VERIFIER_TUNING, JUDGE_TUNING = FITTED / "verifier.safetensors", FITTED / "judge.safetensors"
 
@@ -22,13 +23,19 @@ class ModelFiles:
     def locate(self, folder: Path | None = None) -> Path:
         """Return the directory that holds the files, downloading them if no folder is named."""
         if folder is None:
-            from huggingface_hub import hf_hub_download
-
-            paths = [hf_hub_download(self.repo, n, revision=self.revision) for n in self.names]
-            return Path(paths[0]).parent
+            if not self.at_hand(None):
+                _reach_hub()
+            return self.download()
         if not self.at_hand(folder):
             raise SetupError(f"{folder} lacks {self.repo}. Run `semcache download --to {folder}`.")
         return self.home(folder)
+
+    def download(self) -> Path:
+        """Into Hugging Face's cache, unless the files are there already."""
+        from huggingface_hub import hf_hub_download
+
+        paths = [hf_hub_download(self.repo, name, revision=self.revision) for name in self.names]
+        return Path(paths[0]).parent
 
     def home(self, folder: Path) -> Path:
         return folder / self.repo.split("/")[1]
@@ -40,6 +47,13 @@ class ModelFiles:
 
         found = (try_to_load_from_cache(self.repo, n, revision=self.revision) for n in self.names)
         return all(isinstance(path, str) for path in found)
+
+
+def _reach_hub() -> None:
+    """Raises unless the hub answers something. Its own client would retry for minutes."""
+    from huggingface_hub import constants, get_session
+
+    get_session().head(constants.ENDPOINT, timeout=_HUB_SECONDS)
 
 
 @cache
