@@ -1,6 +1,6 @@
 """Decides what may be reused, and what may be stored."""
 
-from semcache_core.policy.calls import wants_structure
+from semcache_core.policy.calls import offers_tools, wants_structure
 from semcache_core.policy.files import load_policy, save_policy
 from semcache_core.policy.finishing import Finishes, Reported, reported_finish
 from semcache_core.policy.gate import readable, spoken
@@ -14,7 +14,7 @@ from semcache_core.policy.limits import (
     scanned,
 )
 from semcache_core.policy.options import DEFAULT_INTENT, Intent, Policy
-from semcache_core.policy.rules import Call, Rules, Ruling, Verdict, is_small_talk
+from semcache_core.policy.rules import Call, Rules, Ruling, Verdict, is_small_talk, takes_up
 from semcache_core.policy.screen import MAX_QUESTION_CHARACTERS, NOT_ENGLISH
 from semcache_core.policy.sensitive import has_secret
 
@@ -39,10 +39,12 @@ __all__ = [
     "has_secret",
     "is_small_talk",
     "load_policy",
+    "offers_tools",
     "readable",
     "reported_finish",
     "save_policy",
     "scanned",
     "spoken",
+    "takes_up",
     "wants_structure",
 ]

@@ -46,6 +46,11 @@ def wants_structure(request: Request) -> bool:
     )
 
 
+def offers_tools(request: Request) -> bool:
+    settings = _flattened(request.parameters)
+    return bool(settings.get("tools") or settings.get("functions"))
+
+
 def _flattened(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """Providers nest settings under names such as `extra_body` or `generation_config`."""
     nested = [group for group in parameters.values() if isinstance(group, Mapping)]

@@ -33,6 +33,7 @@ class Call:
     names: Names
     visible: bool  # False around a bare string, whose function may read anything
     match: Literal["exact", "meaning"] | None = None  # "meaning" vouches for a general question
+    published: bool = False  # the answer is an operator's, written for everyone
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,8 @@ class Rules:
         def judged() -> Verdict:
             if reason := gate.objection(question, reply, self._policy):
                 return Verdict(reason)
+            if call.published:
+                return Verdict(None)
             text = "\n".join(gate.readable(reply))
             return Verdict(
                 None,
@@ -114,9 +117,14 @@ class Rules:
         def judged() -> Verdict:
             if self._policy.check and not self._policy.check(question, text):
                 return Verdict("the application's check refused the answer")
-            return Verdict(None, repeats_personal_data(question, text))
+            return Verdict(None, not call.published and repeats_personal_data(question, text))
 
         return (yield from scanned([text], judged, deadline))
+
+
+def takes_up(theirs: Sequence[str], answer: str, ours: Sequence[str]) -> bool:
+    """Whether the answer takes up something that another asker's turns have, and ours do not."""
+    return repeats_personal_data("\n".join(turn for turn in theirs if turn not in ours), answer)
 
 
 def is_small_talk(text: str) -> bool:
