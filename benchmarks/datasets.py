@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,6 +53,37 @@ def json_rows(path: Path) -> Iterator[dict[str, Any]]:
 
 def people(data: Path, name: str) -> list[dict[str, Any]]:
     return list(json_rows(data / f"people/{name}.jsonl"))
+
+
+def _by_scope(rows: Iterable[dict[str, Any]]) -> dict[str, list[Labelled]]:
+    scopes: dict[str, list[Labelled]] = {}
+    for row in rows:
+        scopes.setdefault(row.get("scope", ""), []).append(Labelled(row["text"], str(row["label"])))
+    return scopes
+
+
+def is_fitted_database(name: str) -> bool:
+    return name >= "d"
+
+
+def spider(data: Path, *, fitted: bool) -> dict[str, list[Labelled]]:
+    rows = people(data, "stream-spider")
+    return _by_scope(row for row in rows if is_fitted_database(row["scope"]) == fitted)
+
+
+def dstc11(data: Path, *, fitted: bool) -> dict[str, list[Labelled]]:
+    rows = people(data, "stream-dstc11")
+    return _by_scope(row for row in rows if (row["scope"] != "insurance") == fitted)
+
+
+def advising(data: Path) -> dict[str, list[Labelled]]:
+    """Never fitted on."""
+    return _by_scope(people(data, "stream-advising")[:1500])
+
+
+def medical_pairs(data: Path) -> list[Pair]:
+    """Never fitted on."""
+    return [Pair(row["a"], row["b"], row["same"]) for row in people(data, "pairs-medical")]
 
 
 def redis_pairs(data: Path) -> list[Pair]:

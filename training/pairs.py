@@ -1,86 +1,118 @@
 """The pairs that the verifier is tuned on, and those kept back to weigh its output."""
 
 import random
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from itertools import combinations, product
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
 from benchmarks import datasets
 from benchmarks.datasets import Labelled, Pair
+from semcache_core._runtime.vectors import Vector
 from semcache_core.matching.guards import veto
-from semcache_core.matching.models.files import MINILM
-from semcache_core.matching.models.minilm import MiniLM
-from semcache_core.matching.wording import canonical
+from semcache_core.matching.wording import canonical, trim
+from training import variants
+from training.variants import Family
 
 FAMILIES = Path(__file__).parent / "data/families"
-OPENINGS = ["", "", "", "so", "ok", "i want to know", "quick question,", "just wondering", "help,"]
-Family = list[list[str]]  # meanings that look alike, each in several wordings
+T = TypeVar("T")
+Embed = Callable[[str], Vector]
 
 
 def families(*, tuning: bool) -> list[Family]:
-    blocks = [
-        block.strip()
-        for path in sorted(FAMILIES.glob("*.txt"))
-        for block in path.read_text(encoding="utf-8").split("\n\n")
-    ]
     return [
-        [line.split(" | ") for line in block.splitlines()]
-        for block in blocks
-        if block and datasets.in_fitted_part(block, 88) == tuning
+        family
+        for path in sorted(FAMILIES.glob("*.txt"))
+        for family in variants.read_families(path)
+        if datasets.in_fitted_part("\n".join(map(" | ".join, family)), 88) == tuning
     ]
 
 
-def family_pairs(family: Family, rng: random.Random) -> list[Pair]:
+def family_pairs(family: Family, rng: random.Random, most: int = 1000) -> list[Pair]:
     """Paraphrases within each meaning, and as many traps: half the most alike, half at random."""
     same = [Pair(a, b, True) for wordings in family for a, b in combinations(wordings, 2)]
-    same = rng.sample(same, min(len(same), 4 * len(family) if len(same) < 100 else 20))
+    same = _some(same, min(most, 4 * len(family) if len(same) < 100 else 20), rng)
     traps = [Pair(a, b, False) for x, y in combinations(family, 2) for a, b in product(x, y)]
     traps.sort(key=lambda pair: _overlap(pair) + 0.3 * rng.random(), reverse=True)
     half = len(same) // 2
-    return same + traps[:half] + rng.sample(traps[half:], min(half, len(traps) - half))
+    return same + traps[:half] + _some(traps[half:], half, rng)
 
 
-def retyped(text: str, rng: random.Random) -> str:
-    """The question with a slip or an idle opening, lest near-identity be learned as a trap."""
-    words = canonical(text).split()
-    place = rng.randrange(len(words))
-    if rng.random() < 0.4 and len(word := words[place]) > 5 and word.isalpha():
-        cut = rng.randrange(1, len(word) - 2)
-        words[place] = word[:cut] + word[cut + 1] + word[cut] + word[cut + 2 :]
-        return " ".join(words)
-    return " ".join(
-        [rng.choice(OPENINGS), *(w for w in words if w not in ("a", "an", "the"))]
-    ).strip()
+def neighbours(scopes: Iterable[list[Labelled]], embed: Embed, count: int) -> list[Pair]:
+    """What a cache meets in dense traffic: near questions, with the same answer or another."""
+    found = set()
+    for questions in scopes:
+        vectors = np.array([embed(trim(question.text)) for question in questions])
+        for question, vector in zip(questions, vectors, strict=True):
+            for row in np.argsort(-(vectors @ vector))[1 : count + 1]:
+                a, b = sorted([question.text, questions[row].text])
+                found.add(Pair(a, b, questions[row].label == question.label))
+    return sorted(found)
 
 
-def neighbour_pairs(questions: list[Labelled], count: int, rng: random.Random) -> list[Pair]:
-    """What a cache meets in dense traffic: near questions, of the same intent or of another."""
-    embed = MiniLM(MINILM.locate())
-    vectors = np.array([embed(question.text) for question in questions])
-    found: dict[bool, set[Pair]] = {True: set(), False: set()}
-    for question, vector in zip(questions, vectors, strict=True):
-        for row in np.argsort(-vectors @ vector)[1:6]:
-            other = questions[row]
-            a, b = sorted([question.text, other.text])
-            if not veto(a, b):
-                found[other.label == question.label].add(Pair(a, b, other.label == question.label))
-    return rng.sample(sorted(found[True]), count) + rng.sample(sorted(found[False]), count * 2 // 3)
+def tuning_pairs(data: Path, embed: Embed, rng: random.Random) -> list[Pair]:
+    written = families(tuning=True)
+    ours = [pair for family in written for pair in family_pairs(family, rng)]
+    tasks = re.findall(r"(?im)^how (?:do|can) i ([\w ]+)\??$", "\n".join(p.a for p in ours))
+    framed = [variants.about_a_subject(rng) for _ in range(900)]
+    framed += [variants.about_a_task(task, rng) for task in _some(sorted({*tasks}), 500, rng)]
+    pairs = _some(ours, 22_000, rng)
+    pairs += [pair for family in framed for pair in family_pairs(family, rng, most=6)]
+    pairs += _from_people(data, embed, rng)
+
+    # Near-identity must not be learned as a trap, so half of these start from a question itself.
+    short = [pair for pair in pairs if len(pair.a + pair.b) < 130]
+    bases = ours + [Pair(p.a, p.a, True) for p in _some(short, len(ours) // 3, rng)]
+    pairs += [variants.with_background(pair, rng) for pair in _some(bases, 9000, rng)]
+    pairs += [p._replace(b=variants.with_a_slip(p.b, rng)) for p in _some(bases, 4000, rng)]
+    pairs += _some([q for p in ours if (q := variants.with_another_owner(p.a, rng))], 400, rng)
+    named = [pair for pair in pairs if pair.same and variants.names_in(pair.b)]
+    names = sorted({name for pair in named for name in variants.names_in(pair.b)})
+    pairs += [variants.with_another_name(pair, names, rng) for pair in _some(named, 2500, rng)]
+    return [Pair(canonical(a), canonical(b), same) for a, b, same in pairs]
 
 
-def tuning_pairs(data: Path, epochs: int, rng: random.Random) -> list[list[Pair]]:
-    """A fresh draw for each epoch."""
+def _from_people(data: Path, embed: Embed, rng: random.Random) -> list[Pair]:
+    def balanced(pairs: list[Pair], same: int, different: int) -> list[Pair]:
+        # A vetoed paraphrase would teach the model to overlook names and numbers.
+        kept = [p for p in pairs if len(p.a + p.b) < 260 and not veto(p.a, p.b)]
+        return _some([p for p in kept if p.same], same, rng) + _some(
+            [p for p in kept if not p.same], different, rng
+        )
+
     banking = [q for q in datasets.banking77(data, "train") if datasets.in_fitted_part(q.text, 70)]
-    neighbours = neighbour_pairs(banking, 3600, rng)
-    draws = []
-    for _ in range(epochs):
-        pairs = [pair for family in families(tuning=True) for pair in family_pairs(family, rng)]
-        pairs += [Pair(p.a, retyped(p.a, rng), True) for p in rng.sample(pairs, 1500)]
-        pairs += [p._replace(b=retyped(p.b, rng)) for p in rng.sample(pairs, 1000)]
-        pairs += rng.sample(datasets.ambigqa_traps(data, fitted=True), 700)
-        pairs += rng.sample(neighbours, 4500)
-        draws.append([Pair(canonical(a), canonical(b), same) for a, b, same in pairs])
-    return draws
+    # Thinned out, the questions have the farther neighbours that a young cache offers.
+    thinned = [banking, *(banking[start::6] for start in range(6))]
+    spider = datasets.spider(data, fitted=True).values()
+    reworded = [
+        Pair(row["text"], row["synonyms"], True)
+        for row in datasets.people(data, "stream-spider")
+        if row["text"] != row["synonyms"] and datasets.is_fitted_database(row["scope"])
+    ]
+    by_label: defaultdict[str, list[str]] = defaultdict(list)
+    for questions in spider:
+        for text, label in questions:
+            by_label[label].append(text)
+    asked_twice = [Pair(a, b, True) for texts in by_label.values() for a, b in combinations(texts, 2)]
+    traps = [pair for pair in neighbours(spider, embed, 4) if not pair.same]
+    corrected = [Pair(**row) for row in datasets.people(data, "pairs-disfl-qa")]
+    return [
+        *balanced(neighbours(thinned, embed, 4), 9000, 6000),
+        *balanced(asked_twice + traps, 3000, 5500),
+        *balanced(asked_twice, 2000, 0),
+        *balanced(reworded, 700, 0),
+        *balanced(neighbours(datasets.dstc11(data, fitted=True).values(), embed, 10), 2500, 1500),
+        *balanced(corrected, 400, 0),
+        *datasets.ambigqa_traps(data, fitted=True),
+    ]
+
+
+def _some(items: list[T], most: int, rng: random.Random) -> list[T]:
+    return rng.sample(items, min(most, len(items)))
 
 
 def _overlap(pair: Pair) -> float:

@@ -1,91 +1,138 @@
 """Tunes the entailment model on pairs. Low-rank updates are small enough to ship."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+import safetensors.torch
+from torch.nn import functional
 from tqdm import tqdm
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from benchmarks.datasets import Pair
-from semcache_core.matching.models.deberta import MAX_OFFSET
-from semcache_core.matching.models.files import DEBERTA
+from semcache_core.matching.models.deberta import HEAD_SIZE, HEADS, LAYERS, MAX_OFFSET
+from semcache_core.matching.models.files import CHECKPOINT, DEBERTA, TOKENIZER
+from semcache_core.matching.models.runtime import load_tokenizer
 
 RANK = 16
+_FROZEN = tuple(f"deberta.encoder.layer.{n}." for n in range(3))  # they gain least from tuning
+_CHECKPOINT_STEPS = 200
+Updates = dict[str, Any]
 
 
-def load_model(reach: int) -> Any:
-    model = AutoModelForSequenceClassification.from_pretrained(
-        DEBERTA.repo, revision=DEBERTA.revision
-    ).requires_grad_(False)
-    # Offsets past the reach count as the reach, and cutting the table halves the time.
-    encoder = model.deberta.encoder
-    table = encoder.rel_embeddings.weight
-    table.data = table.data[256 - reach : 256 + reach]
-    for layer in encoder.layer:
-        layer.attention.self.pos_ebd_size = reach
-    return model
+class Model:
+    """DeBERTa's forward pass in bfloat16, which a CPU trains faster than that of `transformers`."""
 
+    def __init__(self, start: Mapping[str, Any]) -> None:
+        published = safetensors.torch.load_file(DEBERTA.locate() / CHECKPOINT)
+        self._weights = {name: weight.bfloat16() for name, weight in published.items()}
+        self.updates: Updates = {}
+        for name, weight in published.items():
+            if name.endswith(("dense.weight", "proj.weight")):
+                rows, columns = weight.shape
+                down, up = torch.randn(RANK, columns) / columns**0.5, torch.zeros(rows, RANK)
+                for part, fresh in {f"{name}.down": down, f"{name}.up": up}.items():
+                    update = torch.tensor(start[part]).float() if start else fresh
+                    self.updates[part] = update.requires_grad_(not name.startswith(_FROZEN))
 
-def add_updates(model: Any, start: Mapping[str, Any]) -> dict[str, Any]:
-    updates = {}
-    for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear) and name != "classifier":
-            down = torch.randn(RANK, module.in_features) / module.in_features**0.5
-            up = torch.zeros(module.out_features, RANK)
-            if start:
-                down, up = (
-                    torch.tensor(start[f"{name}.weight.{p}"]).float() for p in ("down", "up")
-                )
-            updates[f"{name}.weight.down"] = down.requires_grad_()
-            updates[f"{name}.weight.up"] = up.requires_grad_()
-            module.register_forward_hook(lambda _, x, y, d=down, u=up: y + x[0] @ d.T @ u.T)
-    return updates
+    def __call__(self, texts: list[list[int]]) -> Any:
+        """The log odds of entailment."""
+        ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, texts)), batch_first=True)
+        length = ids.shape[1]
+        padding = ((ids == 0) * -1e4).bfloat16()[None, :, None, :]
+        table = self._weights["deberta.encoder.rel_embeddings.weight"]
+        reach = (torch.arange(2 * length) - length + 1).clamp(-MAX_OFFSET, MAX_OFFSET - 1)
+        rows = len(table) // 2 + torch.stack([(-reach).clamp(max=MAX_OFFSET - 1), reach])
+        offsets = self._norm("deberta.encoder", table[rows])
+        words = self._weights["deberta.embeddings.word_embeddings.weight"][ids]
+        x = self._norm("deberta.embeddings", words)
+        for layer in range(LAYERS):
+            name = f"deberta.encoder.layer.{layer}"
+            attended = self._attend(f"{name}.attention.self", x, offsets, padding)
+            if layer == LAYERS - 1:  # only the first token is read from here on
+                x, attended = x[:, 0], attended[:, 0]
+            attended = self._dense(f"{name}.attention.output.dense", attended)
+            x = self._norm(f"{name}.attention.output", x + attended)
+            inner = functional.gelu(self._dense(f"{name}.intermediate.dense", x))
+            x = self._norm(f"{name}.output", x + self._dense(f"{name}.output.dense", inner))
+        logits = self._dense("classifier", functional.gelu(self._dense("pooler.dense", x))).float()
+        return logits[:, 1] - logits[:, [0, 2]].logsumexp(1)
+
+    def _attend(self, name: str, x: Any, offsets: Any, padding: Any) -> Any:
+        count, length, _ = x.shape
+
+        def heads(part: str, y: Any) -> Any:
+            projected = self._dense(f"{name}.{part}_proj", y)
+            return projected.view(-1, HEADS, HEAD_SIZE).transpose(0, 1).contiguous()
+
+        def by_offset(content: Any, table: Any) -> Any:
+            # Reading the rows one shorter than they are shifts each by one: a free gather.
+            flat = (content @ table.mT).view(HEADS, count, -1)[..., length - 1 : -1]
+            return flat.unflatten(-1, (length, -1))[..., :length]
+
+        query, key, value = (heads(part, x) for part in ("query", "key", "value"))
+        shape = (HEADS, count, length, HEAD_SIZE)
+        scores = (
+            query.view(shape) @ key.view(shape).mT
+            + by_offset(query, heads("key", offsets[0]))
+            + by_offset(key, heads("query", offsets[1])).mT
+        )
+        mixed = (scores * (3 * HEAD_SIZE) ** -0.5 + padding).softmax(-1) @ value.view(shape)
+        return mixed.permute(1, 2, 0, 3).flatten(2)
+
+    def _dense(self, name: str, x: Any) -> Any:
+        rows = x.flatten(0, -2)
+        y = functional.linear(rows, self._weights[f"{name}.weight"], self._weights[f"{name}.bias"])
+        if (down := self.updates.get(f"{name}.weight.down")) is not None:
+            y.addmm_(rows @ down.bfloat16().T, self.updates[f"{name}.weight.up"].bfloat16().T)
+        return y.view(*x.shape[:-1], -1)
+
+    def _norm(self, name: str, x: Any) -> Any:
+        weight, bias = (self._weights[f"{name}.LayerNorm.{part}"] for part in ("weight", "bias"))
+        return functional.layer_norm(x, weight.shape, weight, bias, 1e-7)
+
+    def saved(self) -> Updates:
+        return {name: u.detach().numpy().astype(np.float16) for name, u in self.updates.items()}
 
 
 def batches(pairs: list[Pair], size: int, rng: random.Random) -> list[list[Pair]]:
     """Batches of like length, in a random order, each pair in a random direction."""
+    encode = load_tokenizer(DEBERTA.locate() / TOKENIZER)
     turned = [pair if rng.random() < 0.5 else Pair(pair.b, pair.a, pair.same) for pair in pairs]
-    turned.sort(key=lambda pair: len(pair.a + pair.b) * rng.uniform(0.85, 1.15))
+    turned.sort(key=lambda pair: len(encode(f"{pair.a} {pair.b}")) + rng.random())
     result = [turned[start : start + size] for start in range(0, len(turned), size)]
     rng.shuffle(result)
     return result
 
 
 def tuned(
-    steps: list[list[Pair]], start: Mapping[str, Any], tokens: int, rate: float
-) -> dict[str, Any]:
+    steps: list[list[Pair]],
+    start: Mapping[str, Any],
+    tokens: int,
+    rate: float,
+    checkpoint: Callable[[Updates], object] = lambda updates: None,
+) -> Updates:
     torch.manual_seed(0)
-    tokenizer = AutoTokenizer.from_pretrained(DEBERTA.repo, revision=DEBERTA.revision)
-    model = load_model(min(tokens, MAX_OFFSET))
-    updates = add_updates(model, start)
-    optimizer = torch.optim.AdamW(updates.values(), rate, fused=True)
+    encode = load_tokenizer(DEBERTA.locate() / TOKENIZER)
+    model, most = Model(start), (tokens - 3) // 2
+    trained = [update for update in model.updates.values() if update.requires_grad]
+    optimizer = torch.optim.AdamW(trained, rate, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 100, 1 - step / len(steps))
     )
     mean_loss = 0.5
-    for batch in (progress := tqdm(steps, mininterval=10)):
-        a, b, same = zip(*batch, strict=True)
-        inputs = tokenizer(
-            list(a),
-            list(b),
-            padding=True,
-            truncation=True,
-            max_length=tokens,
-            return_tensors="pt",
-        )
-        with torch.autocast("cpu", torch.bfloat16):
-            logits = model(**inputs).logits.float()
-        log_odds = logits[:, 1] - logits[:, [0, 2]].logsumexp(1)
-        target = torch.tensor(same) * 0.98 + 0.01  # some labels are wrong
-        loss = torch.nn.functional.binary_cross_entropy_with_logits(log_odds, target)
+    for step, batch in enumerate(progress := tqdm(steps, mininterval=10), 1):
+        log_odds = model([[1, *encode(a)[:most], 2, *encode(b)[:most], 2] for a, b, _ in batch])
+        target = torch.tensor([p.same for p in batch]) * 0.98 + 0.01  # some labels are wrong
+        loss = functional.binary_cross_entropy_with_logits(log_odds, target)
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(updates.values(), 1.0)
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
         mean_loss += (loss.item() - mean_loss) / 100
         progress.set_postfix(loss=f"{mean_loss:.3f}", refresh=False)
-    return {name: update.detach().numpy().astype(np.float16) for name, update in updates.items()}
+        if step % _CHECKPOINT_STEPS == 0:
+            checkpoint(model.saved())
+    return model.saved()
