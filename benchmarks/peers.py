@@ -11,8 +11,8 @@ from redisvl.utils.vectorize import CustomVectorizer, HFTextVectorizer
 from tqdm import tqdm
 
 from benchmarks.datasets import Labelled
+from semcache_core.matching.models.encoders import MiniLM
 from semcache_core.matching.models.files import MINILM
-from semcache_core.matching.models.minilm import MiniLM
 
 Ask = Callable[[str], str | None]
 

@@ -16,8 +16,8 @@ from benchmarks import datasets
 from benchmarks.quality import PATIENT, print_head, print_row, share
 from semcache_core import Embedder, Policy, SemanticCache, scope
 from semcache_core._runtime.vectors import Vector
+from semcache_core.matching.models.encoders import MiniLM
 from semcache_core.matching.models.files import MINILM
-from semcache_core.matching.models.minilm import MiniLM
 from semcache_core.matching.wording import trim
 
 SIZES, ASKED, PER_SOURCE = (10_000, 100_000), 500, 100

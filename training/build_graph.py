@@ -11,8 +11,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from semcache_core.matching.models import deberta, minilm
-from semcache_core.matching.models.checkpoint import Weights
+from semcache_core.matching.models.encoders import Deberta, MiniLM, Weights
 from semcache_core.matching.models.files import DEBERTA, MINILM
 
 _OF_THE_RUNTIME = ("DynamicQuantizeMatMul", "Gelu")
@@ -96,18 +95,18 @@ def placeholder(name: str, weight: np.ndarray) -> TensorProto:
 
 
 def minilm_graph() -> bytes:
-    add = Encoder(minilm.HEADS, epsilon=1e-12)
+    add = Encoder(MiniLM.HEADS, epsilon=1e-12)
     positions = add("Slice", "positions", [0], add("Shape", "words", start=1, end=2))
     x = add.norm("embeddings", add("Add", "words", positions))
-    for name in (f"encoder.layer.{layer}" for layer in range(minilm.LAYERS)):
+    for name in (f"encoder.layer.{layer}" for layer in range(MiniLM.LAYERS)):
         query, key, value = add.query_key_value(f"{name}.attention.self", x)
         attended = add.mixed(add("MatMul", query, add.flipped(key)), value)
         x = add.after_attention(name, x, attended, by_token=True)
-    return add.saved([_WORDS], x, minilm.prepared(MINILM.locate()))
+    return add.saved([_WORDS], x, MiniLM.prepared(MINILM.locate()))
 
 
 def deberta_graph() -> bytes:
-    add, middle = Encoder(deberta.HEADS, epsilon=1e-7), [deberta.MAX_OFFSET]
+    add, middle = Encoder(Deberta.HEADS, epsilon=1e-7), [Deberta.MAX_OFFSET]
     length = add("Min", add("Shape", "words", start=1, end=2), middle)
     reach = add("Sub", middle, length), add("Add", middle, length)
 
@@ -116,7 +115,7 @@ def deberta_graph() -> bytes:
         return add("GatherElements", products, offsets, axis=3)
 
     x = add.norm("deberta.embeddings", "words")
-    for layer in range(deberta.LAYERS):
+    for layer in range(Deberta.LAYERS):
         name = f"deberta.encoder.layer.{layer}"
         query, key, value = add.query_key_value(attention := f"{name}.attention.self", x)
         scores = add(
@@ -126,18 +125,18 @@ def deberta_graph() -> bytes:
             add.flipped(by_offset(key, f"{attention}.query_offsets", "flipped_offsets")),
         )
         attended = add.mixed(scores, value)
-        if layer == deberta.LAYERS - 1:  # only the first token is read from here on
+        if layer == Deberta.LAYERS - 1:  # only the first token is read from here on
             x, attended = (add("Gather", t, 0, axis=1) for t in (x, attended))
         x = add.after_attention(name, x, attended)
     pooled = add("Gelu", add("Gemm", x, "pooler.dense.weight", "pooler.dense.bias", transB=1))
     logits = add("Gemm", pooled, "classifier.weight", "classifier.bias", transB=1)
     offsets = [
-        helper.make_tensor_value_info(name, TensorProto.INT64, ["texts", deberta.HEADS, "n", "n"])
+        helper.make_tensor_value_info(name, TensorProto.INT64, ["texts", Deberta.HEADS, "n", "n"])
         for name in ("offsets", "flipped_offsets")
     ]
-    return add.saved([_WORDS, *offsets], logits, deberta.prepared(DEBERTA.locate(), {}))
+    return add.saved([_WORDS, *offsets], logits, Deberta.prepared(DEBERTA.locate(), {}))
 
 
 if __name__ == "__main__":
-    minilm.GRAPH.write_bytes(minilm_graph())
-    deberta.GRAPH.write_bytes(deberta_graph())
+    MiniLM.GRAPH.write_bytes(minilm_graph())
+    Deberta.GRAPH.write_bytes(deberta_graph())

@@ -19,8 +19,8 @@ from tqdm import tqdm
 
 from benchmarks import datasets
 from benchmarks.datasets import Labelled
+from semcache_core.matching.models.encoders import MiniLM
 from semcache_core.matching.models.files import FITTED, MINILM
-from semcache_core.matching.models.minilm import MiniLM
 from semcache_core.matching.wording import trim
 from semcache_core.policy.classifier import BUCKETS, KINDS, word_features
 from semcache_core.policy.screen import UNSAFE

@@ -97,7 +97,9 @@ def _from_people(data: Path, embed: Embed, rng: random.Random) -> list[Pair]:
     for questions in spider:
         for text, label in questions:
             by_label[label].append(text)
-    asked_twice = [Pair(a, b, True) for texts in by_label.values() for a, b in combinations(texts, 2)]
+    asked_twice = [
+        Pair(a, b, True) for texts in by_label.values() for a, b in combinations(texts, 2)
+    ]
     traps = [pair for pair in neighbours(spider, embed, 4) if not pair.same]
     corrected = [Pair(**row) for row in datasets.people(data, "pairs-disfl-qa")]
     return [

@@ -15,8 +15,8 @@ from safetensors.numpy import load_file, save_file
 
 from benchmarks.datasets import FOR_FITTING, Pair, json_rows
 from semcache_core.matching.models.agreement import READ_TOKENS
+from semcache_core.matching.models.encoders import MiniLM
 from semcache_core.matching.models.files import JUDGE_TUNING, MINILM, VERIFIER_TUNING
-from semcache_core.matching.models.minilm import MiniLM
 from training.tuning import batches, tuned
 
 EPOCHS, BATCH, LEARNING_RATE = 3, 16, 6e-4

@@ -1,29 +1,34 @@
 """Tunes the entailment model to tell whether two questions take one answer.
 
-pip install torch transformers
+It goes on from the present tuning, if there is one.
+
+pip install torch
 python -m training.tune_verifier DATA
 """
 
 import argparse
 import random
+from functools import cache, partial
 from pathlib import Path
 
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
-from semcache_core.matching.models.files import VERIFIER_TUNING
+from semcache_core.matching.models.encoders import MiniLM
+from semcache_core.matching.models.files import MINILM, VERIFIER_TUNING
 from training.pairs import tuning_pairs
 from training.tuning import batches, tuned
 
-EPOCHS, BATCH, LEARNING_RATE, MAX_TOKENS = 2, 32, 8e-4, 64
+BATCH, LEARNING_RATE, MAX_TOKENS = 32, 1e-3, 128
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of public data")
     rng = random.Random(0)
-    draws = tuning_pairs(parser.parse_args().data, EPOCHS, rng)
-    steps = [batch for pairs in draws for batch in batches(pairs, BATCH, rng)]
-    save_file(tuned(steps, {}, MAX_TOKENS, LEARNING_RATE), VERIFIER_TUNING)
+    pairs = tuning_pairs(parser.parse_args().data, cache(MiniLM(MINILM.locate())), rng)
+    save = partial(save_file, filename=VERIFIER_TUNING)
+    start = load_file(VERIFIER_TUNING) if VERIFIER_TUNING.exists() else {}
+    save(tuned(batches(pairs, BATCH, rng), start, MAX_TOKENS, LEARNING_RATE, save))
 
 
 if __name__ == "__main__":

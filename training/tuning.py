@@ -5,17 +5,18 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 import safetensors.torch
+import torch
 from torch.nn import functional
 from tqdm import tqdm
 
 from benchmarks.datasets import Pair
-from semcache_core.matching.models.deberta import HEAD_SIZE, HEADS, LAYERS, MAX_OFFSET
+from semcache_core.matching.models.encoders import Deberta, load_tokenizer
 from semcache_core.matching.models.files import CHECKPOINT, DEBERTA, TOKENIZER
-from semcache_core.matching.models.runtime import load_tokenizer
 
 RANK = 16
+LAYERS, HEADS, HEAD_SIZE = Deberta.LAYERS, Deberta.HEADS, Deberta.HEAD_SIZE
+MAX_OFFSET = Deberta.MAX_OFFSET
 _FROZEN = tuple(f"deberta.encoder.layer.{n}." for n in range(3))  # they gain least from tuning
 _CHECKPOINT_STEPS = 200
 Updates = dict[str, Any]

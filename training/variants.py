@@ -16,7 +16,9 @@ _MANNERS = (
     "in bulk,automatically,on my phone,for someone else,permanently,temporarily,offline,by post,"
     "for free,again,from abroad,by hand,for the whole team,in advance,anonymously"
 ).split(",")
-_NAME_ENDINGS = "city,river,county,island,pro,mini,plus,max,junior,airport,bay,lite,state".split(",")
+_NAME_ENDINGS = "city,river,county,island,pro,mini,plus,max,junior,airport,bay,lite,state".split(
+    ","
+)
 _NAME = re.compile(r"(?<=[a-z,] )[A-Z][a-z]{2,}\b")
 _OWNER = re.compile(r"\b(?:your|my|our)\b")
 
@@ -51,7 +53,11 @@ def about_a_subject(rng: random.Random) -> Family:
     }
     return _filled(
         rng.choice(read_families(FRAMES / "about_subjects.txt")),
-        **{k: v for keys, values in slots.items() for k, v in zip(keys.split(), values, strict=True)},
+        **{
+            k: v
+            for keys, values in slots.items()
+            for k, v in zip(keys.split(), values, strict=True)
+        },
     )
 
 

@@ -15,8 +15,8 @@ from tqdm import tqdm
 from benchmarks import datasets
 from semcache_core.matching.guards import veto
 from semcache_core.matching.models.defaults import FAR
+from semcache_core.matching.models.encoders import MiniLM
 from semcache_core.matching.models.files import DEBERTA, MINILM
-from semcache_core.matching.models.minilm import MiniLM
 from semcache_core.matching.models.sameness import WEIGHTS, Sameness
 from training.pairs import families, family_pairs
 

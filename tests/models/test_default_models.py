@@ -7,8 +7,8 @@ from safetensors.numpy import load_file
 
 from semcache_core import Policy
 from semcache_core._runtime.vectors import distance
-from semcache_core.matching.models.deberta import Deberta
 from semcache_core.matching.models.defaults import default_embedder
+from semcache_core.matching.models.encoders import Deberta
 from semcache_core.matching.models.files import DEBERTA, VERIFIER_TUNING
 
 REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_bytes())

@@ -113,7 +113,7 @@ def test_a_failing_model_is_a_miss(make, do, part, fault):
             raise RuntimeError(texts)
         if fault == "hangs":
             released.wait(60)
-        return 0.01
+        return "likely"
 
     cache = make(**{part: model}, timeout=0.5)
     cache.store(QUESTION, "stored")

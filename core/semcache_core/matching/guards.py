@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from semcache_core.matching import vocabulary as known
 from semcache_core.matching.wording import canonical, trim
@@ -185,6 +185,27 @@ def _may_be_one_name(a: str, b: str) -> bool:
     return False
 
 
+def _persons(a: _Question, b: _Question) -> bool:
+    def unnamed(q: _Question) -> set[str]:
+        """Third persons that come before anything that they could refer to."""
+        opening = takewhile(lambda w: w in known.FUNCTION_WORDS or w in known.PERSONS, q.words)
+        return {known.PERSONS.get(word, "") for word in opening} & known.THIRD_PERSONS
+
+    def before(q: _Question) -> dict[str, str]:
+        persons = {
+            then: known.PERSONS[w] for w, then in pairwise([*q.words, ""]) if w in known.PERSONS
+        }
+        # In "how do you reset your password", that is anyone's, and so the asker's.
+        anyone = any(pair in pairwise(q.words) for pair in [("do", "you"), ("can", "you")])
+        generic = anyone and q.words[0] == "how"
+        return {then: "my" if generic and who == "your" else who for then, who in persons.items()}
+
+    ours, theirs = before(a), before(b)
+    return unnamed(a) != unnamed(b) or any(
+        ours[word] != theirs[word] for word in ours.keys() & theirs.keys()
+    )
+
+
 def _roles(a: _Question, b: _Question) -> bool:
     ours, theirs = (
         [known.UNITS.get(w, w) for w in _WORD.findall(text) if w not in known.ARTICLES]
@@ -224,5 +245,6 @@ _GUARDS: dict[str, Callable[[_Question, _Question], bool]] = {
     "negation": _negation,
     "opposite words": _opposites,
     "names": _entities,
+    "who is meant": _persons,
     "who does what to whom": _roles,
 }

@@ -70,6 +70,9 @@ OPPOSITES = [
 ]
 REVERSING_PREFIXES = ("un", "dis", "de", "non", "in", "im", "anti")
 
+PERSONS = _spellings("my our, your, you, they their them, he his him, she her")
+THIRD_PERSONS = frozenset("they he she".split())
+
 ARTICLES = frozenset("a an the my your our".split())
 SYMMETRIC_LINKS = frozenset("and or vs versus".split())
 FUNCTION_WORDS = ARTICLES | frozenset(

@@ -30,7 +30,8 @@ class Matchers:
         own = embedder if isinstance(embedder, Embedder | None) else Embedder(embedder)
         self._verifier = default_verifier(folder) if verifier is None else Verifier.of(verifier)
         self._embedder = own or default_embedder(folder)
-        if policy.embedder and self._embedder and policy.embedder != self._embedder.name:
+        used = self._embedder
+        if used and policy.embedder not in (None, used.name, used.declared_name):
             raise SetupError(
                 "This policy was calibrated for another embedder. Calibrate again with yours."
             )

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 from semcache_core._runtime.vectors import Vector, distance
 from semcache_core.matching.guards import veto
-from semcache_core.matching.models.deberta import Deberta, same_odds
+from semcache_core.matching.models.encoders import Deberta, same_odds
 from semcache_core.matching.models.files import JUDGE_TUNING
 from semcache_core.matching.vocabulary import FUNCTION_WORDS
 

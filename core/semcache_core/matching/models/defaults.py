@@ -12,8 +12,8 @@ from semcache_core._runtime.forks import at_fork
 from semcache_core._runtime.workers import WorkerPool
 from semcache_core.matching.embedders import Embedder
 from semcache_core.matching.models.agreement import Agreement
+from semcache_core.matching.models.encoders import MiniLM
 from semcache_core.matching.models.files import DEBERTA, MINILM
-from semcache_core.matching.models.minilm import MiniLM
 from semcache_core.matching.models.sameness import Sameness
 from semcache_core.matching.verifiers import Verifier
 from semcache_core.types import SetupError

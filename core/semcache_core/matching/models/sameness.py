@@ -8,7 +8,7 @@ from pathlib import Path
 from safetensors.numpy import load_file
 
 from semcache_core._runtime.vectors import Vector, distance
-from semcache_core.matching.models.deberta import Deberta, same_odds
+from semcache_core.matching.models.encoders import Deberta, same_odds
 from semcache_core.matching.models.files import FITTED, VERIFIER_TUNING, fingerprint
 from semcache_core.matching.wording import canonical, trim
 
