@@ -8,11 +8,11 @@ from langchain_core.outputs import Generation
 
 from langchain_semcache import generations
 from langchain_semcache.calls import Call
-from langchain_semcache.identity import identify
+from langchain_semcache.identity import identified
 from langchain_semcache.prompts import request_of
 from langchain_semcache.runs import Lineage, watch_runs
 from semcache_core import Reply, Request, SemanticCache
-from semcache_core._runtime.steps import run
+from semcache_core._runtime.steps import Steps, run
 from semcache_core.adapters.call_context import CallContext
 from semcache_core.adapters.exchange import Exchange
 from semcache_core.hints import around
@@ -34,7 +34,7 @@ class ModelExchange(Exchange[list[Generation]]):
         self.lineage: Lineage = runs.lineage(parent, getattr(call.manager, "run_id", None))
         runs.answered(parent, lambda: run(self.forget()))
 
-    def describe(self) -> Request:
+    def describe(self) -> Steps[Request]:
         call, lineage = self._call, self.lineage
         if isinstance(call.prompt, str):
             request = Request(call.prompt)
@@ -42,17 +42,13 @@ class ModelExchange(Exchange[list[Generation]]):
             request = request_of(map(dict, call.prompt))
         if lineage.question:
             request = around(request, lineage.question, lineage.fillings)
-        endpoint, parameters = identify(call.model, call.arguments)
-        name = next(filter(None, map(parameters.get, ("model", "model_name", "model_id"))), None)
-        return replace(
+        request = replace(
             request,
-            model=name if isinstance(name, str) else None,
-            endpoint=endpoint,
-            parameters={**parameters, **request.parameters},
             output_schema=lineage.output_schema,
             sources=dict.fromkeys(lineage.sources),
             names=carried_names(self._cache, call.manager.metadata),
         )
+        return (yield from identified(request, call.model, call.arguments))
 
     def restore(self, stored: Any) -> list[Generation]:
         parse_as = self._call.arguments.get("response_format")

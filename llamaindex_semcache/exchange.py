@@ -25,6 +25,7 @@ from semcache_core.adapters import (
     Exchange,
     Message,
     Reported,
+    Steps,
     around,
     chat_request,
     reported_finish,
@@ -74,7 +75,7 @@ class LLMExchange(Exchange[Ending]):
         self.retrieved = retrieved_within(texts)
         purpose.exchanges.append(self)
 
-    def describe(self) -> Request:
+    def describe(self) -> Steps[Request]:
         prompt, purpose = self._prompt, self._purpose
         request = (
             Request(prompt) if isinstance(prompt, str) else chat_request(map(_message, prompt))
@@ -83,7 +84,7 @@ class LLMExchange(Exchange[Ending]):
             request = around(
                 request, purpose.question, purpose.fillings, answering=purpose.answering
             )
-        endpoint, parameters = identify(self._llm, self._arguments)
+        endpoint, parameters = yield from identify(self._llm, self._arguments)
         return replace(
             request,
             model=str(parameters["model"]),

@@ -7,7 +7,7 @@ from typing import Any
 from cachetools import LRUCache, cached
 from llama_index.core.llms import LLM
 
-from semcache_core.adapters import connection_of, http_settings, own_name, settings_of
+from semcache_core.adapters import Steps, connection_of, own_name, settings_of
 
 _PLUMBING = ("callback_manager", "rate_limiter", "query_wrapper_prompt", "output_parser")
 
@@ -18,7 +18,7 @@ def _first_seen(llm: LLM) -> dict[str, str]:
     return {name: value for name, value in vars(llm).items() if isinstance(value, str)}
 
 
-def identify(llm: LLM, overrides: Mapping[str, Any]) -> tuple[list[object], dict[str, Any]]:
+def identify(llm: LLM, overrides: Mapping[str, Any]) -> Steps[tuple[list[object], dict[str, Any]]]:
     """The LLM's endpoint, and the parameters of this call."""
     kind = type(llm)
     # Every field of a provider's integration is a setting; an application's may be a counter.
@@ -27,13 +27,11 @@ def identify(llm: LLM, overrides: Mapping[str, Any]) -> tuple[list[object], dict
     name = llm.metadata.model_name
     settings = settings_of(llm, {**{field: getattr(llm, field) for field in fields}, "model": name})
     extra = settings.pop("additional_kwargs", None) or {}
-    # Some integrations keep the address and key only in their client. OpenAI's has them in
-    # fields, and makes its client later.
-    client = None if "api_key" in fields else getattr(llm, "_client", None)
+    connection = yield from connection_of(llm, settings)
     endpoint: list[object] = [
         *(kind.__module__, kind.__qualname__),
-        connection_of(client),
-        *(http_settings(getattr(llm, n, None)) for n in ("_http_client", "_async_http_client")),
+        *(["", "", "", None, {}, None], [{}, None], [{}, None]),  # as stored entries have it
+        *connection.facts,
         own_name(llm) if name == "unknown" else None,
         None if provider else _first_seen(llm),
     ]

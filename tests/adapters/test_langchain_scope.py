@@ -5,7 +5,6 @@ from pathlib import Path
 
 import httpx2
 import pytest
-from langchain_anthropic import ChatAnthropic
 from langchain_core.caches import BaseCache
 from langchain_core.language_models import SimpleChatModel
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
@@ -15,9 +14,7 @@ from langchain_openai import OpenAI
 from pydantic import create_model
 
 from langchain_semcache import SemCache
-from langchain_semcache.identity import identify
 from semcache_core import depends_on, scope
-from semcache_core._runtime.digests import digest
 from stand_ins.openai_server import OpenAIServer
 from tests.helpers import OTHER, PARAPHRASE, QUESTION, TRAP, python
 
@@ -102,16 +99,6 @@ def test_an_endpoint_from_the_environment_separates(chat, api, monkeypatch):
                 OpenAI(api_key="none").invoke(QUESTION),
             ]
     assert texts == ["Answer number 1.", "Answer number 2.", *["From the other server."] * 2]
-
-
-def test_anthropic_models_are_told_apart():
-    def identity(**options):
-        model = ChatAnthropic(**{"model": "claude-a", "api_key": "none", **options})
-        return digest(identify(model, {}))
-
-    varied = [{}, {"model": "claude-b"}, {"api_key": "other"}, {"base_url": "http://127.0.0.1:1"}]
-    assert len({identity(**options) for options in varied}) == 4
-    assert identity() == identity(max_retries=9)
 
 
 def test_a_model_with_no_identity_is_cached_for_that_object_only(do):

@@ -10,7 +10,12 @@ from semcache_core._runtime.workers import inside_cache
 from semcache_core.adapters.call_context import CallContext
 from semcache_core.adapters.conversation import Message, chat_request
 from semcache_core.adapters.exchange import Exchange, core_of
-from semcache_core.adapters.identity import connection_of, http_settings, settings_of
+from semcache_core.adapters.identity import (
+    connection_of,
+    server_cookies,
+    settings_of,
+    token_identity,
+)
 from semcache_core.adapters.prefix import MARK, Part, parts_to_mark, prompt_cache_key
 from semcache_core.adapters.replies import usage_in, with_new_call_ids, without_spend
 from semcache_core.details import details_of
@@ -38,7 +43,8 @@ __all__ = [  # noqa: RUF022 (grouped by job)
     # Describing the model
     "settings_of",
     "connection_of",
-    "http_settings",
+    "server_cookies",
+    "token_identity",
     "lasting_headers",
     "own_name",
     # Storing and replaying the reply

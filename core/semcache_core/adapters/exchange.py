@@ -46,8 +46,11 @@ class Exchange(Generic[A]):
         # One dict for the whole call, so that a stream's early chunks learn how it ended.
         self.details = details_of(Result("miss", "the cache could not read the request"))
 
-    def describe(self) -> Request:
-        """All that the model is about to read, and all that tells it from another model."""
+    def describe(self) -> Request | Steps[Request]:
+        """All that the model is about to read, and all that tells it from another model.
+
+        It may be a generator of steps, as it must be to use `connection_of`.
+        """
         raise NotImplementedError
 
     def restore(self, stored: Any) -> A:
@@ -176,7 +179,8 @@ class Exchange(Generic[A]):
 
     def _begin(self, audit: Callable[[], Steps[Reply]] | None) -> Steps[A | None]:
         with self._call_context.restored():
-            self.request = self.describe()
+            described = self.describe()
+            self.request = described if isinstance(described, Request) else (yield from described)
             lookup = yield from self._path.begin(self.request, restore=self.restore, fresh=audit)
         self.request = lookup.request
         self.details.update(details_of(lookup.result))
