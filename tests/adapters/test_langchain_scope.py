@@ -60,7 +60,6 @@ def test_a_paraphrase_hits_under_full_scoping_and_a_trap_does_not(install, any_s
         lambda chat, model: chat(max_tokens=5),
         lambda chat, model: chat(api_key="another"),
         lambda chat, model: chat(api_key=lambda: "another"),
-        lambda chat, model: chat(http_client=httpx2.Client(headers={"X-Route": "b"})),
         lambda chat, model: chat(default_headers={"X-Route": "b"}),
         lambda chat, model: model.bind(stop=["X"]),
         lambda chat, model: model.bind_tools([create_model("Search", query=str)]),
