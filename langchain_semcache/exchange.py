@@ -13,7 +13,7 @@ from langchain_semcache.prompts import request_of
 from langchain_semcache.runs import Lineage, watch_runs
 from semcache_core import Reply, Request, SemanticCache
 from semcache_core._runtime.steps import Steps, run
-from semcache_core.adapters.call_context import CallContext
+from semcache_core.adapters import CallContext
 from semcache_core.adapters.exchange import Exchange
 from semcache_core.hints import around
 from semcache_core.policy.finishing import Reported

@@ -27,7 +27,7 @@ from langchain_semcache.runs import watch_runs
 from semcache_core import SemanticCache, SetupError
 from semcache_core._runtime.steps import Steps, arun, call, current_task, run
 from semcache_core._runtime.workers import inside_cache
-from semcache_core.adapters.call_context import CallContext
+from semcache_core.adapters import CallContext
 from semcache_core.adapters.exchange import core_of
 
 _SHARED_FIELDS = ("name", "callbacks", "tags", "metadata", "verbose", "profile", "output_version")

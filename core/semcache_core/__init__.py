@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from semcache_core.cache import SemanticCache
 from semcache_core.freshness import depends_on
-from semcache_core.hints import asking, history_as
+from semcache_core.hints import asking, control, history_as
 from semcache_core.matching.embedders import Embedder
 from semcache_core.matching.verifiers import LLMJudge
 from semcache_core.options import Price
@@ -41,6 +41,7 @@ __all__ = [
     "asking",
     "calibrate",
     "compare",
+    "control",
     "depends_on",
     "doctor",
     "download",

@@ -1,34 +1,41 @@
 """`SemanticCache`: puts the parts together and gives them their public names."""
 
 import asyncio
+import logging
 import math
 import os
+import pickle
 import time
+import weakref
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
+from uuid import uuid4
 
 from semcache_core._runtime.steps import arun, run
-from semcache_core.freshness import Sources
-from semcache_core.matching.models.defaults import default_embedder, default_judge
+from semcache_core.details import find_details
+from semcache_core.freshness import Sources, current_sources
+from semcache_core.matching.models.defaults import default_judge
 from semcache_core.matching.models.files import named_folder
 from semcache_core.matching.verifiers import LLMJudge
 from semcache_core.operations import Operations, reaching_store
 from semcache_core.options import Options, Price, checked_ttl
-from semcache_core.policy.files import load_policy
-from semcache_core.policy.options import Policy
-from semcache_core.policy.screen import Screen
-from semcache_core.request.admission import Admission
-from semcache_core.request.audit import arm_of
-from semcache_core.request.matchers import Matchers
-from semcache_core.request.pipeline import RequestPath
-from semcache_core.request.publishing import publish
+from semcache_core.policy import Policy, load_policy
+from semcache_core.request.admission import Admission, arm_of
+from semcache_core.request.pipeline import Pipeline
 from semcache_core.scope import checked, current_names
 from semcache_core.stats.judges import Judge, JudgeFunction
 from semcache_core.stats.labels import name_labels
 from semcache_core.stats.tokens import load_vocabularies
 from semcache_core.stores import Location, open_store
 from semcache_core.types import Event, Request, Result, SetupError
+
+log = logging.getLogger("semcache")
+_opened: weakref.WeakValueDictionary[str, "SemanticCache"] = weakref.WeakValueDictionary()
+
+
+def _now() -> float:
+    return time.time()  # looked up on each call, so that a test can replace it
 
 
 class SemanticCache(Operations):
@@ -44,6 +51,7 @@ class SemanticCache(Operations):
         *,
         policy: Policy | str | os.PathLike[str] | None = None,
         require: Sequence[str] = (),
+        optional: Sequence[str] = (),
         ttl: float = 3600,
         timeout: float = 0.25,
         flight_timeout: float = 30,
@@ -61,13 +69,16 @@ class SemanticCache(Operations):
         max_false_hits: float = 0.02,
         shadow: bool = False,
         serve_percent: float = 0,
-        clock: Callable[[], float] = lambda: time.time(),
+        clock: Callable[[], float] = _now,
     ) -> None:
+        self._arguments = {k: v for k, v in locals().items() if k not in ("self", "__class__")}
+        self._id = uuid4().hex
         if isinstance(policy, str | os.PathLike):
             policy = load_policy(Path(policy))
         self.options = options = Options(
             policy=Policy() if policy is None else policy,
             require=require,
+            optional=optional,
             ttl=ttl,
             timeout=timeout,
             flight_timeout=flight_timeout,
@@ -89,15 +100,12 @@ class SemanticCache(Operations):
         super().__init__(
             open_store(url, namespace=namespace, max_entries=max_entries, clock=clock), clock
         )
-        matchers = Matchers(policy, embedder, verifier, options.models)
-        reads = policy.screened or any(intent.examples for intent in policy.intents)
-        screen = Screen(policy, default_embedder(options.models) if reads else None)
+        self._admission = Admission(options, embedder, verifier)
         load_vocabularies()
         if error_budget or any(intent.error_budget for intent in policy.intents):
             default_judge(options.models)
-        screen.warn_of_bypassed_examples()
-        self._admission = Admission(screen, matchers, options)
-        self.path = RequestPath(self._store, self._admission, self._tally, auditor)
+        self.path = Pipeline(self._store, self._admission, self._tally, auditor)
+        _opened[self._id] = self
 
     def get_or_call(
         self,
@@ -161,16 +169,16 @@ class SemanticCache(Operations):
         **names: object,
     ) -> str:
         """Offer an approved answer to every scope that has these names. Returns its entry id."""
-        arguments = question, answer, checked(names), sources, checked_ttl(ttl)
+        arguments = question, answer, checked(names), current_sources(sources), checked_ttl(ttl)
         with reaching_store("publish"):
-            return run(publish(self._store, self._admission, self.path.writer, *arguments))
+            return run(self.path.writer.publish(*arguments))
 
-    def report_bad_hit(self, hit: Result | Mapping[str, Any]) -> None:
-        """Count a hit as wrong, and never serve it again. Takes an adapter's details too."""
-        details = vars(hit) if isinstance(hit, Result) else hit
+    def report_bad_hit(self, hit: object) -> None:
+        """Count a hit as wrong, and never serve it again. Takes any adapter's reply too."""
+        details = find_details(hit) or {}
         if details.get("outcome") not in ("exact", "semantic"):
             raise SetupError(
-                "Only a hit can be reported: pass its Result, or its `semcache` details."
+                "Only a hit can be reported: pass its Result, or the reply that it came as."
             )
         names = current_names()
         self._tally.add(
@@ -211,3 +219,26 @@ class SemanticCache(Operations):
     def __deepcopy__(self, memo: object) -> Self:
         """A copy of a model that holds the cache still uses the same cache."""
         return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            return _reopen, (self._id, pickle.dumps(self._arguments))
+        except Exception:  # such as a lambda or a client, which must not stop a model's pickling
+            return _reopen, (self._id, None)
+
+    def _own_names(self) -> set[str]:
+        return self._admission.guard.known()
+
+
+def _reopen(id_: str, arguments: bytes | None) -> SemanticCache:
+    """Unpickled, it is the same cache or, in another process, one with the same arguments."""
+    if cache := _opened.get(id_):
+        return cache
+    if arguments:
+        cache = SemanticCache(**pickle.loads(arguments))
+    else:
+        log.warning("SemCache: this cache's options cannot be pickled, so its copy caches nothing.")
+        cache = SemanticCache(policy=Policy.exact())
+        cache.disable()
+    cache._id, _opened[id_] = id_, cache
+    return cache

@@ -7,7 +7,7 @@ from semcache_core.types import Result
 
 # Not `matched` or `candidates`: they hold what other people asked, and a reply goes to the asker.
 _FIELDS = """hit outcome reason distance age entry_id intent stored not_stored_because match
-    observation""".split()
+    published observation""".split()
 # The keys and attributes that lead from a framework's reply to its details.
 _PLACES = """semcache response_metadata message generation_info additional_kwargs raw
     response""".split()

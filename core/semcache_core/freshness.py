@@ -3,33 +3,32 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import MappingProxyType
 
+from semcache_core._runtime.blocks import Block, bound
 from semcache_core._runtime.digests import digest
-from semcache_core.scope import LABEL, Binding, checked
+from semcache_core.scope import LABEL, checked
 from semcache_core.types import SetupError
 
 Sources = str | Iterable[str] | Mapping[str, str | int | None]
 Versions = Mapping[str, str | None]
 
-bound_sources: ContextVar[Versions] = ContextVar("semcache_sources", default=MappingProxyType({}))
 _collectors: ContextVar[tuple[dict[str, str | None], ...]] = ContextVar(
     "semcache_collectors", default=()
 )
 
 
-def depends_on(*sources: Sources) -> Binding[str | None]:
+def depends_on(*sources: Sources) -> Block:
     """Make answers produced inside this block depend on the sources.
 
     A source is an id, or `{id: version}`; a version may be a content hash.
     """
     versions = {id_: version for group in sources for id_, version in _versions(group).items()}
     report(versions)
-    return Binding(bound_sources, versions)
+    return Block("sources", versions)
 
 
 def current_sources(given: Sources) -> Versions:
-    return {**bound_sources.get(), **_versions(given)}
+    return {**bound("sources"), **_versions(given)}
 
 
 @contextmanager

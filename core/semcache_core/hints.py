@@ -1,31 +1,72 @@
-"""What an application or adapter knows of a prompt: its question, and its state."""
+"""What an application knows of a call, and the cache cannot see: its question, state and needs."""
 
 import re
 from collections.abc import Iterable, Mapping
-from contextvars import ContextVar
 from dataclasses import replace
-from types import MappingProxyType
+from typing import Annotated, Any, Literal
 
-from semcache_core.scope import Binding
-from semcache_core.types import Request, SetupError
+from pydantic import Field, StrictBool, ValidationError
+from pydantic.dataclasses import dataclass
 
-bound_hints: ContextVar[Mapping[str, str]] = ContextVar(
-    "semcache_hints", default=MappingProxyType({})
-)
+from semcache_core._runtime.blocks import Block, bound
+from semcache_core.types import Bypass, Request, SetupError
 
 
-def asking(question: str) -> Binding[str]:
+@dataclass(frozen=True, config={"extra": "forbid"})
+class Control:
+    refresh: StrictBool = False
+    skip: StrictBool = False
+    ttl: Annotated[float, Field(gt=0, le=1e9, strict=True)] | None = None
+    max_age: Annotated[float, Field(ge=0, strict=True)] | None = None
+    match: Literal["exact", "meaning"] | None = None
+    published: StrictBool | None = None
+
+
+_AS_USUAL = Control()
+
+
+def control(
+    *,
+    refresh: bool | None = None,
+    skip: bool | None = None,
+    ttl: float | None = None,
+    max_age: float | None = None,
+    match: Literal["exact", "meaning"] | None = None,
+    published: bool | None = None,
+) -> Block:
+    """Steer the cache for the calls in this block. Options left out keep an outer block's value.
+
+    `refresh` asks the model and replaces the entry that would have been served. `skip` neither
+    reads nor writes. `ttl` is the life of what is stored, and `max_age` the oldest that is served.
+    `match="meaning"` vouches that the text is a general question. `published` says that the call
+    answers a person. No option lifts the rules on scope, secrets or the kill switch.
+    """
+    options = _given(locals())
+    Control(**options)
+    return Block("control", options)
+
+
+def control_of(request: Request) -> Control:
+    """A call's own options come before those of the blocks around it."""
+    try:
+        options = bound("control") | _given(request.control)
+        return Control(**options) if options else _AS_USUAL
+    except (ValidationError, AttributeError, TypeError):
+        raise Bypass("the call's semcache options are not those of control()") from None
+
+
+def asking(question: str) -> Block:
     """Name the question within a prompt built by hand. The rest is then matched exactly."""
-    return Binding(bound_hints, {"question": _required("asking", question)})
+    return Block("hints", {"question": _required("asking", question)})
 
 
-def history_as(summary: str) -> Binding[str]:
+def history_as(summary: str) -> Block:
     """Let a stable summary of state stand for the history, for questions matched by meaning."""
-    return Binding(bound_hints, {"summary": _required("history_as", summary)})
+    return Block("hints", {"summary": _required("history_as", summary)})
 
 
 def with_hints(request: Request) -> Request:
-    hints = bound_hints.get()
+    hints = bound("hints")
     if "question" in hints and not request.context:
         request = around(request, hints["question"])
     return replace(request, summary=hints["summary"]) if "summary" in hints else request
@@ -67,3 +108,7 @@ def _required(name: str, text: str) -> str:
     if not (isinstance(text, str) and text.strip()):
         raise SetupError(f"{name}() needs a non-empty string.")
     return text
+
+
+def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}

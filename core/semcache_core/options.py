@@ -32,6 +32,7 @@ def _one_or_many(value: Any) -> Any:
 class Options:
     policy: InstanceOf[Policy]
     require: Annotated[Sequence[Text], BeforeValidator(_one_or_many)]
+    optional: Annotated[Sequence[Text], BeforeValidator(_one_or_many)]
     ttl: Seconds
     timeout: Seconds
     flight_timeout: Seconds
@@ -49,5 +50,7 @@ class Options:
     clock: Callable[[], float]
 
     def __post_init__(self) -> None:
+        if both := {*self.require} & {*self.optional}:
+            raise SetupError(f"{min(both)} is both required and optional. Keep it in one list")
         if self.serve_percent and not self.shadow:
             raise SetupError("serve_percent is the share served in shadow mode. Add shadow=True")

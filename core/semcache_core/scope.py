@@ -1,96 +1,137 @@
-"""Who is asking: the names that partition the cache."""
+"""Who is asking: the names that partition the cache, and the rules that notice a lost one."""
 
-import math
-import threading
-import time
-from collections.abc import Mapping
-from contextvars import ContextVar
+import weakref
+from collections.abc import Collection, Mapping
 from enum import Enum
-from types import MappingProxyType
-from typing import Any, Generic, TypeVar
+from typing import TypeVar
 from uuid import UUID
 
+from semcache_core._runtime.blocks import Block, bindings, bound
 from semcache_core._runtime.digests import digest
-from semcache_core.types import SetupError
+from semcache_core.types import Bypass, SetupError
 
 T = TypeVar("T")
 Value = str | int | float | bool
 Names = Mapping[str, Value | list[Value]]
 
-_LOST_SECONDS = 30
 LABEL = "asked_by"  # the one name that marks entries without partitioning them
-bound_names: ContextVar[Names] = ContextVar("semcache_names", default=MappingProxyType({}))
-_outer: ContextVar[tuple[tuple[object, Any], ...]] = ContextVar("semcache_outer", default=())
-_unused: dict[object, int] = {}  # open blocks without a request so far, and their threads
+_open: set[Block] = set()  # in any thread
+_guards: dict[int, weakref.ref["ScopeGuard"]] = {}
 
 
-class Binding(Generic[T]):
-    """Adds to a context variable inside a `with` block.
+class LostScope(Bypass):
+    """The request may not belong to the names that it has. `fix` tells the developer what to do."""
 
-    Not `contextmanager`: used as a decorator on an async function, that would end the scope
-    before the function ran.
-    """
+    def __init__(self, rule: str, reason: str, fix: str) -> None:
+        super().__init__(reason)
+        self.rule = rule
+        self.fix = f"requests are bypassed when {reason}. {fix}"
 
-    def __init__(self, variable: ContextVar[Mapping[str, T]], values: Mapping[str, T]) -> None:
-        self._variable = variable
-        self._values = values
 
+class _Scope(Block):
     def __enter__(self) -> None:
-        _outer.set((*_outer.get(), (self, self._variable.get())))
-        self._variable.set({**self._variable.get(), **self._values})
-
-    def __exit__(self, *error: object) -> None:
-        # Kept in the context, not on the object, which several tasks may enter at once.
-        outer = _outer.get()
-        mine = max((i for i, (block, _) in enumerate(outer) if block is self), default=None)
-        if mine is not None:  # else a generator is being closed from another context
-            self._variable.set(outer[mine][1])
-            _outer.set(outer[:mine] + outer[mine + 1 :])
-
-
-class _Scope(Binding[Value | list[Value]]):
-    """Notices a block in which no request is made: its requests may have lost their names."""
-
-    used = False
-    last_unused = -math.inf
-
-    def __enter__(self) -> None:
+        _open.add(self)
+        for reference in _guards.copy().values():
+            if guard := reference():
+                guard.notice(self.values)
         super().__enter__()
-        if not self.used and partitioning(self._values):
-            _unused[self] = threading.get_ident()
 
     def __exit__(self, *error: object) -> None:
         super().__exit__(*error)
-        _unused.pop(self, None)
-        if not self.used and partitioning(self._values):
-            _Scope.last_unused = time.monotonic()
+        if not self._open:
+            _open.discard(self)
 
 
-def scope(**names: object) -> Binding[Value | list[Value]]:
+def scope(**names: object) -> Block:
     """Keep entries made inside this block apart from those with any other names.
 
-    Blocks nest, and follow a request into the tasks that it starts.
+    Blocks nest, and follow a request into the tasks that it starts. Once a name has been used,
+    requests without it are bypassed, unless the cache lists it as `optional`.
     """
-    return _Scope(bound_names, checked(names))
-
-
-def scope_may_be_lost(since: float) -> bool:
-    """Whether a request with no names may belong to a block that has just ended."""
-    return _Scope.last_unused > max(since, time.monotonic() - _LOST_SECONDS)
-
-
-def scope_may_be_left_behind() -> bool:
-    """Whether a request with no names may have been handed to this thread from an open block."""
-    here = threading.current_thread()
-    return here is not threading.main_thread() and bool({*_unused.copy().values()} - {here.ident})
+    return _Scope("names", checked(names))
 
 
 def current_names() -> Names:
-    for block, _ in _outer.get():
-        if isinstance(block, _Scope):
-            block.used = True
-            _unused.pop(block, None)
-    return bound_names.get()
+    return bound("names")
+
+
+class ScopeGuard:
+    """One cache's rules on names: a name once used is required, and it has one value."""
+
+    def __init__(self, require: Collection[str], optional: Collection[str]) -> None:
+        self._require, self._exempt = require, {*optional, LABEL}
+        self._in_use: dict[str, object] = {}  # with the first value of each
+        self._varied: set[str] = set()
+        key = id(self)
+        _guards[key] = weakref.ref(self, lambda _: _guards.pop(key, None))
+        for block in _open.copy():
+            self.notice(block.values)
+
+    def notice(self, names: Names) -> None:
+        for name, value in names.items():
+            if name not in self._exempt and self._in_use.setdefault(name, value) != value:
+                self._varied.add(name)
+
+    def names_for(self, carried: Mapping[str, object], labels: Collection[str]) -> Names:
+        """The names of `scope()` together with those that a call carries. Raises `Bypass`."""
+        given = {name: _carried(name, value) for name, value in carried.items()}
+        self.notice(given)
+        names = dict(self._bound())
+        askers = [*_listed(names.get(LABEL)), *_listed(given.get(LABEL)), *labels]
+        for name, value in partitioning(given).items():
+            if str(names.setdefault(name, value)) != str(value):
+                raise Bypass(f"the call and scope() disagree on {name}")
+        if askers := list(dict.fromkeys(askers)):
+            names[LABEL] = askers if len(askers) > 1 else askers[0]
+        if missing := [name for name in self._require if name not in names]:
+            raise Bypass(f"the scope lacks {', '.join(missing)}")
+        self.insist_on(self._in_use.copy(), names)
+        return names
+
+    def guarded(self, names: Collection[str]) -> set[str]:
+        return set(names) - self._exempt
+
+    def known(self) -> set[str]:
+        return {*self._require, *self._exempt, *self._in_use.copy()}
+
+    def insist_on(self, in_use: Collection[str], names: Names) -> None:
+        if missing := sorted(self.guarded(in_use) - names.keys()):
+            raise LostScope(
+                "a name once used is required",
+                f"the scope lacks {', '.join(missing)}, which other requests have",
+                "If the scope was lost in a thread pool or a generator, carry it across: open "
+                "scope() where the call is made, or use contextvars.copy_context().run. If such "
+                f'callers have none, give them a value, as in scope({missing[0]}="anonymous"). '
+                f"Or pass optional={missing} to the cache, which gives up this protection.",
+            )
+
+    def _bound(self) -> Names:
+        for binding in bindings("names"):
+            if twice := binding.overrides - self._exempt:
+                raise LostScope(
+                    "a name has one value",
+                    f"{min(twice)} is bound to two values at once",
+                    "Interleaved generators look like that. End one scope() before you open the "
+                    "next, and do not yield inside one.",
+                )
+            if (varied := self._varied & binding.values.keys()) and not binding.encloses_caller():
+                raise LostScope(
+                    "a block holds only for the code inside it",
+                    f"{min(varied)} was left bound by a paused generator",
+                    "Do not yield inside a scope(), or make the call inside that generator.",
+                )
+        return current_names()
+
+
+def _carried(name: str, value: object) -> Value | list[Value]:
+    try:
+        return _checked(name, value)
+    except SetupError:
+        raise Bypass(f"the call's {name} is empty, not a plain value, or given twice") from None
+
+
+def _listed(value: Value | list[Value] | None) -> list[Value]:
+    return [] if value is None else value if isinstance(value, list) else [value]
 
 
 def partitioning(names: Mapping[str, T]) -> dict[str, T]:
@@ -98,7 +139,7 @@ def partitioning(names: Mapping[str, T]) -> dict[str, T]:
 
 
 def shard_key(names: Mapping[str, object]) -> str:
-    """Every key of these callers is made `beside` this one."""
+    """Every key of these callers is colocated with this one."""
     return digest(partitioning(names))
 
 

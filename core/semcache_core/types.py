@@ -18,6 +18,10 @@ class StoreError(RuntimeError):
 class Bypass(Exception):
     """Inside the cache: this request or answer is not for it, for the reason given."""
 
+    def __init__(self, reason: str, intent: str | None = None) -> None:
+        super().__init__(reason)
+        self.intent = intent
+
 
 class Fault(Exception):
     """Inside the cache: a part of it failed. The message holds no text of the request."""
@@ -155,6 +159,7 @@ class Result:
     arm: ArmName | None = None  # in shadow mode
     estimate: Estimate | None = None  # under an error budget
     observation: str | None = field(default=None, repr=False)  # for `report_bad_hit`
+    published: bool = False  # the hit is an answer that an operator published
 
     @property
     def hit(self) -> bool:

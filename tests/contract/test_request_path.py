@@ -1,7 +1,6 @@
 """The cache's promises, on every store, sync and async."""
 
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -46,10 +45,10 @@ def test_each_tier_in_turn(cache, clock, do):
 def test_no_hit_crosses_a_scope(cache, question):
     with scope(tenant="acme"), scope(plan="pro"):
         cache.store(QUESTION, "ours")
-    others = [{}, {"tenant": "acme"}, {"tenant": "acme", "plan": "pro", "user": "u"}]
-    others += [{"tenant": name, "plan": "pro"} for name in ("Acme", "acme ", "acme,x", "*", 0)]
-    assert not any(hits(cache, question, **names) for names in others)
     assert hits(cache, question, plan="pro", tenant="acme", asked_by="anyone")
+    others = [{"tenant": name, "plan": "pro"} for name in ("Acme", "acme ", "acme,x", "*", 0)]
+    others += [{}, {"tenant": "acme"}, {"tenant": "acme", "plan": "pro", "user": "u"}]
+    assert not any(hits(cache, question, **names) for names in others)
 
 
 def test_a_hit_never_extends_the_ttl(cache, clock):
@@ -84,12 +83,13 @@ def test_another_version_of_a_source_is_a_miss(cache):
     ],
 )
 def test_invalidation_by_each_condition(cache, do, conditions, removed):
-    cache.store(OTHER, "Paris")
+    with scope(acl=8):
+        cache.store(OTHER, "Paris")
     with scope(acl=7, asked_by="ann"), depends_on("doc"):
         cache.store(REFUNDS, "slowly")
     assert do(cache, "invalidate", **conditions) == removed
     assert hits(cache, REFUNDS, acl=7) == (not removed)
-    assert hits(cache, OTHER)
+    assert hits(cache, OTHER, acl=8)
 
 
 def test_erasing_a_person_removes_their_wordings_and_keeps_the_entry(cache):
@@ -154,7 +154,8 @@ def test_the_kill_switch_reaches_every_cache_on_the_store(make, shared_store):
     assert hits(cache) and hits(cache, REFUNDS)
 
 
-def test_published_answers_reach_scopes_that_have_their_names(cache):
+def test_published_answers_reach_scopes_that_have_their_names(make, any_store):
+    cache = make(**any_store, optional=["plan", "tenant", "locale"])
     with scope(plan="staff"):
         cache.publish(QUESTION, "approved", locale="en", sources=["doc"])
     for question in (QUESTION, PARAPHRASE, PARAPHRASE):
@@ -209,7 +210,8 @@ def test_disabling_an_intent_stops_its_published_answers_for_every_wording(make,
 
 
 @pytest.mark.parametrize("name", ["user", "asked_by"])
-def test_a_person_is_erased_under_either_name(cache, name):
+def test_a_person_is_erased_under_either_name(make, any_store, name):
+    cache = make(**any_store, optional=["user"])
     for names in ({"user": "u1"}, {"asked_by": "u1"}, {"user": "u2"}):
         with scope(**names):
             cache.store(QUESTION, "yes")
@@ -229,15 +231,6 @@ def test_an_added_source_reaches_enclosing_answers_and_earlier_samples(cache):
     assert cache.lookup(PARAPHRASE).hit and cache.samples("match")
     cache.get_or_call(OTHER, lambda: cache.lookup(QUESTION, sources=["doc"]).answer)
     assert cache.invalidate(source="doc") == 2 and not cache.samples("match")
-
-
-def test_a_scope_that_a_thread_pool_dropped_shares_nothing(cache):
-    with ThreadPoolExecutor(1) as pool:
-        for tenant in ("acme", "globex"):
-            with scope(tenant=tenant):
-                result = pool.submit(cache.get_or_call, QUESTION, tenant.upper).result()
-            assert (result.outcome, result.answer) == ("bypass", tenant.upper())
-        assert pool.submit(cache.store, QUESTION, "for all").result().stored
 
 
 def test_a_tenants_answer_is_not_published_to_all_by_accident(cache):

@@ -82,6 +82,6 @@ def test_the_core_imports_no_framework_and_no_torch():
 
 def test_the_public_names():
     expected = """Costs Embedder Event Intent LLMJudge Policy Price Reply Request Result
-        SemanticCache SetupError Stats StoreError Usage asking calibrate compare depends_on doctor
-        download history_as replay review scope warm"""
+        SemanticCache SetupError Stats StoreError Usage asking calibrate compare control depends_on
+        doctor download history_as replay review scope warm"""
     assert semcache_core.__all__ == expected.split()

@@ -4,10 +4,10 @@ An adapter only translates. It subclasses `Exchange`, which makes every decision
 each call as a `Request`. A small adapter needs no more than that, with `call`, `run` and `arun`.
 """
 
+from semcache_core._runtime.blocks import CallContext
 from semcache_core._runtime.digests import own_name
 from semcache_core._runtime.steps import Steps, arun, call, current_task, run
 from semcache_core._runtime.workers import inside_cache
-from semcache_core.adapters.call_context import CallContext
 from semcache_core.adapters.conversation import Message, chat_request
 from semcache_core.adapters.exchange import Exchange, core_of
 from semcache_core.adapters.identity import (

@@ -6,8 +6,8 @@ from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import replace
 from typing import Any, Generic, TypeVar, cast
 
+from semcache_core._runtime.blocks import CallContext
 from semcache_core._runtime.steps import Steps, arun, call, run
-from semcache_core.adapters.call_context import CallContext
 from semcache_core.cache import SemanticCache
 from semcache_core.details import details_of
 from semcache_core.policy.finishing import Reported
@@ -97,7 +97,9 @@ class Exchange(Generic[A]):
     def forget(self) -> Steps[None]:
         """Remove the answer just served or stored, because its reader could not parse it."""
         if self.details["hit"] or self.details["stored"]:
-            yield from self._path.forget(self.details["entry_id"])
+            yield from self._path.forget(
+                self.details["entry_id"], published=self.details["published"]
+            )
 
     def keep_note(self, id_: str, data: Any) -> Steps[None]:
         if self._hit:

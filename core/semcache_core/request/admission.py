@@ -1,74 +1,157 @@
-"""Scope and policy: the first two steps of every request."""
+"""The stages that say whether a request is for the cache, and how it may be matched."""
 
-import time
-from dataclasses import dataclass, field
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import JsonValue
 
 from semcache_core._runtime.deadline import Deadline
-from semcache_core._runtime.digests import colocated
+from semcache_core._runtime.digests import digest
 from semcache_core._runtime.steps import Steps
 from semcache_core._runtime.workers import inside_cache
-from semcache_core.error_budget.evidence import Evidence
-from semcache_core.error_budget.learner import Lesson
-from semcache_core.freshness import Versions, tags
-from semcache_core.matching.models.files import JUDGE_TUNING, fingerprint
+from semcache_core.error_budget import Case
+from semcache_core.freshness import Versions
+from semcache_core.hints import control_of
+from semcache_core.matching.embedders import Embedder
+from semcache_core.matching.matcher import Matcher
+from semcache_core.matching.models.defaults import default_embedder, default_verifier
+from semcache_core.matching.verifiers import Verifier
 from semcache_core.options import Options
-from semcache_core.policy.limits import check_size
-from semcache_core.policy.screen import Screen
-from semcache_core.request.audit import arm_of
-from semcache_core.request.matchers import Matchers
-from semcache_core.scope import partitioning, scope_may_be_left_behind, scope_may_be_lost, shard_key
-from semcache_core.state.address import Space, request_names, scope_digest
-from semcache_core.state.turn import Turn
-from semcache_core.types import Bypass, Request
+from semcache_core.policy import DEFAULT_INTENT, Call, Intent, Policy, Rules, Ruling, check_size
+from semcache_core.request.keys import askers_in
+from semcache_core.request.stages import Admitted, Fetched, Query, Restore
+from semcache_core.scope import ScopeGuard, person
+from semcache_core.state.switch import DISABLED, off_flags
+from semcache_core.stores.contract import Kind
+from semcache_core.types import ArmName, Bypass, Request, SetupError
+
+log = logging.getLogger("semcache")
 
 
-@dataclass(frozen=True)
 class Admission:
-    screen: Screen
-    matchers: Matchers
-    options: Options
-    made: float = field(default_factory=time.monotonic)
+    def __init__(
+        self, options: Options, embedder: Any, verifier: Callable[[str, str], object] | None
+    ) -> None:
+        self.options = options
+        self.guard = ScopeGuard(options.require, options.optional)
+        self.matchers = dict(_matchers(options.policy, embedder, verifier, options.models))
+        self.rules = Rules(options.policy, options.models)
 
-    def admit(self, request: Request, sources: Versions, *, sees_all: bool) -> Steps[Turn]:
-        """Raises `Bypass` for a request that is not for the cache."""
+    def admit(
+        self,
+        request: Request,
+        sources: Versions,
+        *,
+        visible: bool,
+        kind: Kind = "entry",
+        restore: Restore | None = None,
+        dry_run: bool = False,
+    ) -> Steps[Admitted]:
+        """The rules that need neither a model nor the store. Raises `Bypass`."""
         if inside_cache():
             raise Bypass("the cache itself made this call")
-        names = request_names(request, self.options.require)
-        # Only a framework, which names the endpoint, runs a call later than it was written.
-        if request.endpoint and not partitioning(names) and scope_may_be_lost(self.made):
-            raise Bypass("the call has no scope, and may be a stream read after its scope() ended")
-        if not partitioning(names) and scope_may_be_left_behind():
-            raise Bypass("the call has no scope, and may have left its scope() in another thread")
+        names = self.guard.names_for(request.names, askers_in(request))
+        control = control_of(request)
+        if control.skip:
+            raise Bypass("the caller asked to skip the cache")
         check_size(request, names, sources)
-        deadline = Deadline(self.options.timeout)
-        ruling = yield from self.screen.rule(request, names, deadline)
-        # A function that we cannot see into may read more than the question.
-        if ruling.reuse == "never" or (ruling.reuse == "verbatim" and not sees_all):
-            raise Bypass(ruling.reason)
-        intent = ruling.intent
-        history = (request.summary if intent else None) or list(request.history)
-        scope = scope_digest(request, names, history)
-        space, matcher = Space.private(scope, intent), self.matchers.of(intent)
-        turn = Turn(request, names, sources, scope, space, ruling.reason, intent, matcher, deadline)
-        turn.arm = arm_of(names, self.options)
-        if history and ruling.self_contained and self.options.policy.share_across_conversations:
-            turn.outside_conversation = Space.private(scope_digest(request, names, []), intent)
-        return turn
+        call, deadline = (
+            Call(request, names, visible, control.match),
+            Deadline(self.options.timeout),
+        )
+        if reason := (yield from self.rules.refusal(call, deadline)):
+            raise Bypass(reason)
+        arm = arm_of(names, self.options)
+        return Admitted(call, sources, control, arm, deadline, kind, restore or _same, dry_run)
 
-    def lesson_for(self, turn: Turn) -> Lesson | None:
-        """Under an error budget. Each scope's names, intent and set of models learns apart."""
-        error_budget = (turn.intent and turn.intent.error_budget) or self.options.error_budget
-        if not (error_budget and turn.intent and turn.matcher):
+    def rule(self, fetched: Fetched) -> Steps[Query]:
+        """Ask the policy. It needs no model for a question that an entry or a wording records."""
+        call = fetched.call
+        ruling = yield from self.rules.rule(call, fetched.deadline, _recorded_reading(fetched))
+        intent = ruling.intent.name if ruling.intent else None
+        if ruling.reuse != "never" and fetched.flags & off_flags(intent, call.names):
+            raise Bypass(DISABLED, intent)
+        if ruling.reuse == "meaning" and all(space.intent != intent for space in fetched.spaces):
+            ruling, intent = Ruling("exact", "the text is too long to match by meaning"), None
+        own = [space for space in fetched.spaces if not space.published and space.suits(ruling)]
+        opening = any(not space.history.turns and not space.shared for space in own)
+        general = not (ruling.intent and ruling.intent.requires_user)
+        published = [space for space in fetched.spaces if space.published and opening and general]
+        spaces = (*published,) if ruling.reuse == "never" else (*own, *published)
+        matcher = self.matchers.get(intent) if intent and ruling.reuse == "meaning" else None
+        case = self._case(fetched, ruling.intent, matcher)
+        return Query(
+            **vars(replace(fetched, spaces=spaces)), ruling=ruling, matcher=matcher, case=case
+        )
+
+    def _case(
+        self, fetched: Fetched, intent: Intent | None, matcher: Matcher | None
+    ) -> Case | None:
+        budget = (intent and intent.error_budget) or self.options.error_budget
+        if not (budget and intent and matcher and fetched.kind == "entry"):
             return None
-        model, tenant = turn.request.model, turn.names.get("tenant")
-        models = turn.matcher.name, fingerprint(JUDGE_TUNING), model
-        blank = Evidence(
-            tenant=None if tenant is None else str(tenant),
-            intent=turn.intent.name,
-            model=model,
-            tags=tags({**partitioning(turn.names), "intent": turn.intent.name}),
-            budget=error_budget,
+        request, names = fetched.call.request, fetched.call.names
+        return Case(
+            budget,
+            names,
+            intent.name,
+            request.model,
+            matcher.name,
+            request.question,
+            fetched.invalidation_token,
         )
-        return Lesson(
-            colocated(shard_key(turn.names), "rule", turn.intent.name, models), blank, turn.trimmed
+
+
+def arm_of(names: Mapping[str, object], options: Options) -> ArmName | None:
+    """Stable for each person, else each tenant. Raising the percentage only adds to `cached`."""
+    if not options.shadow:
+        return None
+    unit = person(names) or (digest(str(names["tenant"])) if "tenant" in names else None)
+    place = int(unit, 16) % 10_000 / 100 if unit else 99.999
+    return "cached" if place < options.serve_percent else "control"
+
+
+def _recorded_reading(fetched: Fetched) -> JsonValue:
+    keys = {key for space in fetched.spaces for key in (space.verbatim_key, space.key)}
+    own = [entry for key, entry in fetched.entries.items() if entry and key in keys]
+    readings = [entry.reading for entry in own] + [w.reading for w in fetched.wordings.values()]
+    return next((reading for reading in readings if reading is not None), None)
+
+
+def _same(answer: Any) -> Any:
+    return answer
+
+
+def _matchers(
+    policy: Policy,
+    embedder: Any,
+    verifier: Callable[[str, str], object] | None,
+    folder: Path | None,
+) -> Iterator[tuple[str, Matcher | None]]:
+    """Each intent's matcher, or None if a model is missing. A default loads only if needed."""
+    if not policy.matches_by_meaning:
+        return
+    own = embedder if isinstance(embedder, Embedder | None) else Embedder(embedder)
+    verifying = default_verifier(folder) if verifier is None else Verifier.of(verifier)
+    embedding = own or default_embedder(folder)
+    if embedding and policy.embedder not in (None, embedding.name, embedding.declared_name):
+        raise SetupError(
+            "This policy was calibrated for another embedder. Calibrate again with yours."
         )
+    if own and any(policy.distances(intent)[1] is None for intent in policy.intents):
+        log.warning(
+            "SemCache: the default far distance suits only the default embedder, so with "
+            "yours the nearest entries are verified however far they are. To skip hopeless "
+            "ones, set Policy(far=...)."
+        )
+    for intent in (Intent(DEFAULT_INTENT), *policy.intents):
+        matcher = None
+        if embedding and verifying:
+            near, far = policy.distances(intent)
+            far = next(limit for limit in (far, embedding.far, 2.0) if limit is not None)
+            confidence = intent.confidence or policy.confidence
+            matcher = Matcher(embedding, verifying, near, far, confidence)
+        yield intent.name, matcher

@@ -1,159 +1,348 @@
-"""The two tiers of a lookup: exact, then semantic."""
+"""The stages that read: one fetch, then the exact tier, then the semantic tier."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from semcache_core._runtime.memo import Memo
 from semcache_core._runtime.steps import Steps
-from semcache_core.error_budget.choice import choose
-from semcache_core.error_budget.rule import group_key, read_rule
-from semcache_core.error_budget.signals import NEIGHBOURS
-from semcache_core.freshness import tags
+from semcache_core.error_budget import NEIGHBOURS, Decision, ErrorBudget
+from semcache_core.freshness import outdated, tags
 from semcache_core.matching.matcher import CANDIDATES, MATCHES
-from semcache_core.request.view import View
-from semcache_core.state.address import public_spaces
+from semcache_core.matching.wording import canonical, trim
+from semcache_core.policy import MAX_QUESTION_CHARACTERS, offers_tools, takes_up, wants_structure
+from semcache_core.request.admission import Admission
+from semcache_core.request.keys import History, Space, match_key, own_spaces, published_spaces
+from semcache_core.request.stages import Admitted, Fetched, Found, Query
 from semcache_core.state.entries import Entry, Wording, parsed
-from semcache_core.state.samples import SampleKind, sample_record
-from semcache_core.state.switch import DISABLED
-from semcache_core.stores.contract import Record, Snapshot
-from semcache_core.types import Candidate, Outcome, Result
+from semcache_core.state.samples import Sample, SampleKind, sample_record
+from semcache_core.state.switch import DISABLED, NAME_IN_USE, off_flags
+from semcache_core.stores.access import Access
+from semcache_core.stores.contract import Record, Write
+from semcache_core.types import AlertKind, Bypass, Candidate, Fault, Outcome, Result, strings_in
 
 _NOTHING = "nothing is stored for this question in this scope"
-# Where wordings led before, so that the next read can fetch all that is needed at once.
-_leads: Memo[str | None, Wording] = Memo(10_000)
+_CORRUPT = "the stored entry is corrupt"
+_FOREIGN = "the store returned an entry of another scope"
+_STALE = "a source has another version"
+_WITHHELD = "a published answer fits, but the call is not marked with control(published=True)"
+_ALERTS: dict[str, AlertKind] = {_FOREIGN: "wrong_scope", _STALE: "stale_source"}
 
 
 class Reader:
-    """Reads for one request."""
+    def __init__(
+        self, access: Access, admission: Admission, budget: ErrorBudget, tell: Callable[[str], None]
+    ) -> None:
+        self._access, self._admission, self._budget, self._tell = access, admission, budget, tell
+        self._clock = admission.options.clock
+        # Where wordings led before, so that one read can fetch all that is needed.
+        self._leads: Memo[str, Wording] = Memo(10_000)
+        self._told_of_published = False
 
-    def __init__(self, view: View) -> None:
-        self._view, self._turn = view, view.turn
-
-    def exact(self) -> Steps[Result]:
-        turn, view = self._turn, self._view
-        own, wording_key = list(dict.fromkeys([turn.verbatim_key, turn.key])), turn.wording_key
-        lead = _leads.get(wording_key)
-        ahead = [wording_key, *([lead.entry_key, lead.match] if lead else [])]
-        snapshot = yield from view.read([*own, *filter(None, ahead)])
-        if view.disabled():
-            return Result("bypass", DISABLED, intent=turn.intent_name)
-        turn.invalidation_token = snapshot.invalidation_token
-        view.shared = public_spaces(snapshot.flags, turn.names) if turn.reads_public else []
-        view.shared += filter(None, [turn.outside_conversation])
-        for entry in sorted(self._held(own, snapshot), key=lambda entry: -entry.created_at):
-            if hit := self._hit("exact", "the same question", entry, 0.0):
-                return hit
-        if view.shared and (hit := (yield from self._exact_shared())):
-            return hit
-        if wording := parsed(Wording, snapshot.bodies.get(wording_key or "")):
-            if wording != lead:
-                _leads.put(wording_key, wording)
-                snapshot = yield from view.read([wording.entry_key, wording.match])
-            if hit := self._follow(wording, snapshot, "a wording verified before"):
-                return hit
-        return self._miss(_NOTHING)
-
-    def semantic(self, *, remember: bool) -> Steps[Result]:
-        turn, view, matcher = self._turn, self._view, self._turn.matcher
-        if matcher is None:
-            why = "the models are not loaded" if turn.intent else turn.reusable_because
-            return self._miss(f"no exact match, and no other is tried: {why}")
-        turn.vector = yield from matcher.embedder.embed(turn.trimmed, turn.deadline)
-        found = yield from view.nearest(NEIGHBOURS if turn.lesson else CANDIDATES)
-        nearest = [(entry.question, distance) for entry, distance in found]
-        judged = yield from matcher.judge(
-            turn.request.question, nearest, turn.deadline, first_only=turn.lesson is not None
+    def fetch(self, admitted: Admitted, histories: Sequence[History]) -> Steps[Fetched]:
+        """Read all that may answer this very question. Raises `Bypass` on the store's flags."""
+        request, names, deadline = admitted.call.request, admitted.call.names, admitted.deadline
+        matchers = self._admission.matchers
+        short = len(request.question) <= MAX_QUESTION_CHARACTERS and not request.continuation
+        spaces = list(own_spaces(request, names, histories, list(matchers) if short else []))
+        entry_keys = [key for space in spaces for key in {space.verbatim_key, space.key}]
+        wording_keys = [
+            space.wording_key(matcher.name)
+            for space in spaces
+            if (matcher := matchers.get(space.intent or ""))
+        ]
+        asked = (
+            entry_keys + wording_keys + _led_to(filter(None, map(self._leads.get, wording_keys)))
         )
-        if turn.lesson:
-            judged = yield from self._within_budget(judged, found)
-        if not judged:
-            return self._miss(_NOTHING)
-        served = judged[-1].verdict in MATCHES
-        place = len(judged) - 1 if served or judged[-1].risk is not None else 0
-        best, entry = judged[place], found[place][0]
-        if remember and turn.kind == "entry" and best.distance <= matcher.far:
-            kind: SampleKind = "match" if served else "near miss"
-            view.keep(sample_record(turn, entry, kind, best.distance, best.verdict))
-        result = replace(self._miss(best.verdict), distance=best.distance)
-        if served:
-            result = yield from self._confirmed(entry, best, remember=remember)
-        return replace(result, candidates=tuple(judged))
+        snapshot = yield from self._access.read(asked, deadline)
+        yield from self._obey(admitted, snapshot.flags)
 
-    def _within_budget(
-        self, judged: list[Candidate], found: Sequence[tuple[Entry, float]]
-    ) -> Steps[list[Candidate]]:
-        """Let what was learned have the last word on the candidate that got past the guards."""
-        turn, lesson = self._turn, self._turn.lesson
-        assert lesson
-        lesson.invalidation_token = turn.invalidation_token
-        lesson.neighbours = [entry.text for entry, _ in found]
-        keys = [group_key(lesson.learner, text) for text in lesson.neighbours]
-        notes = (yield from self._view.read([lesson.learner, *keys])).bodies
-        rule, budget = read_rule(notes.get(lesson.learner)), lesson.blank.budget
-        turn.estimate, lesson.audit_rate = rule.estimate(budget), rule.audit_rate
-        if not judged or (judged[-1].confidence is None and judged[-1].verdict not in MATCHES):
-            return judged
-        groups = [notes.get(key, key.encode()).decode() for key in keys]
-        distances = [distance for _, distance in found]
-        verdict, lesson.seen = choose(lesson.learner, rule, budget, judged, distances, groups)
-        lesson.offered = lesson.neighbours[len(judged) - 1]
-        return [*judged[:-1], verdict]
+        bodies = dict(snapshot.bodies)
+        wordings = {key: w for key in wording_keys if (w := parsed(Wording, bodies.get(key)))}
+        for key, wording in wordings.items():
+            self._leads.put(key, wording)
+        if short and self._reads_published(admitted):
+            spaces += published_spaces(snapshot.flags, names, request.question)
+        shared = [space.key for space in spaces if space.shared]
+        matches = [match_key(names, request.question, request.question)] if shared else []
+        if more := [k for k in (*matches, *shared, *_led_to(wordings.values())) if k not in asked]:
+            bodies |= (yield from self._access.read(more, deadline)).bodies
 
-    def _confirmed(self, entry: Entry, match: Candidate, *, remember: bool) -> Steps[Result]:
+        entry_keys += shared + [wording.entry_key for wording in wordings.values()]
+        matches += [wording.match for wording in wordings.values()]
+        return Fetched(
+            **{name: getattr(admitted, name) for name in Admitted.__match_args__},
+            spaces=tuple(spaces),
+            entries={key: parsed(Entry, bodies[key]) for key in set(entry_keys) & bodies.keys()},
+            wordings=wordings,
+            blocked=frozenset(bodies.keys() & matches),
+            flags=snapshot.flags,
+            invalidation_token=snapshot.invalidation_token,
+        )
+
+    def exact(self, query: Query) -> Steps[Found]:
+        """The same question, or a wording that was verified before. A scope's own comes first."""
+        call, found = query.call, _miss(query, _NOTHING)
+        held = [
+            (space, key, query.entries[key])
+            for space in (query.spaces if query.entries else ())
+            for key in {space.verbatim_key, space.key} & query.entries.keys()
+        ]
+        newest_first = sorted(held, key=lambda h: h[0].shared or -(h[2].created_at if h[2] else 0))
+        for space, key, entry in newest_first:
+            question = call.request.question
+            match = match_key(call.names, question, question) if space.shared else None
+            if match in query.blocked or (entry and not _same_question(query, space, entry)):
+                continue
+            found = yield from self._offer(query, space, key, entry, "exact", 0.0, match)
+            if found.entry:
+                return found
+        wording = query.wordings.get(_wording_key(query) or "")
+        return (yield from self._follow(query, wording, found)) if wording else found
+
+    def semantic(self, query: Query, exact: Found) -> Steps[Found]:
+        """The nearest entries, as far as the guards, the verifier and an error budget allow."""
+        matcher, question = query.matcher, query.call.request.question
+        passed_over = exact if exact.result.reason != _NOTHING else None
+        if matcher is None or query.control.match == "exact":
+            why = "the models are not loaded" if query.intent else query.ruling.reason
+            why = "the caller asked for exact matches" if matcher else why
+            return passed_over or _miss(query, f"no exact match, and no other is tried: {why}")
+        vector = yield from matcher.embedder.embed(trim(question), query.deadline)
+        spaces = {s.id: s for s in query.spaces if s.published or s.intent == query.intent}
+        partitions = [s.partition(matcher.embedder.name, len(vector)) for s in spaces.values()]
+        count = NEIGHBOURS if query.case else CANDIDATES
+        neighbours = yield from self._access.nearest(partitions, vector, count, query.deadline)
+        near: list[tuple[Entry, float]] = []
+        for neighbour in neighbours:
+            entry = parsed(Entry, neighbour.body)
+            space = spaces.get(entry.space) if entry else None
+            if reason := self._unfit(query, space, entry):
+                passed_over = _miss(query, reason)
+            elif entry:
+                near.append((entry, neighbour.distance))
+
+        questions = [(entry.question, distance) for entry, distance in near]
+        candidates = yield from matcher.judge(
+            question, questions, query.deadline, first_only=query.case is not None
+        )
+        decision = None
+        if query.case:
+            answers = [(entry.text, distance) for entry, distance in near]
+            read = partial(self._access.read, deadline=query.deadline)
+            decision = yield from self._budget.decide(query.case, candidates, answers, read)
+            candidates = list(decision.candidates)
+        if not candidates:
+            return _decided(passed_over or _miss(query, _NOTHING), decision)
+
+        matched = candidates[-1].verdict in MATCHES
+        place = len(candidates) - 1 if matched or candidates[-1].risk is not None else 0
+        best, entry = candidates[place], near[place][0]
+        if query.kind == "entry" and best.distance <= matcher.far:
+            kind: SampleKind = "match" if matched else "near miss"
+            self._keep(query, sample_of(query, entry, kind, best.distance, best.verdict, decision))
+        found = passed_over or _miss(query, best.verdict)
+        if matched:
+            found = yield from self._confirm(query, entry, best)
+        result = replace(found.result, distance=best.distance, candidates=tuple(candidates))
+        alerts = found.alerts | (passed_over.alerts if passed_over else frozenset())
+        return _decided(Found(result, found.entry, alerts), decision)
+
+    def _obey(self, admitted: Admitted, flags: frozenset[str]) -> Steps[None]:
+        """Keep the rule on names in every process on the store, and heed the kill switch."""
+        names, guard = admitted.call.names, self._admission.guard
+        in_use = {flag.removeprefix(NAME_IN_USE) for flag in flags if flag.startswith(NAME_IN_USE)}
+        guard.insist_on(in_use, names)
+        if flags & off_flags(None, names):
+            raise Bypass(DISABLED)
+        if (new := guard.guarded(names) - in_use) and not admitted.dry_run:
+            with suppress(Fault):  # a full store still serves, and the next request tries again
+                yield from self._access.set_flags([NAME_IN_USE + n for n in new], admitted.deadline)
+
+    def _reads_published(self, admitted: Admitted) -> bool:
+        """A call that may not be served one still looks, until the developer has been told so."""
+        request = admitted.call.request
+        if admitted.kind != "entry" or admitted.control.published is False:
+            return False
+        if request.attachments or wants_structure(request):
+            return False
+        return _answers_a_person(admitted) or not self._told_of_published
+
+    def _confirm(self, query: Query, entry: Entry, match: Candidate) -> Steps[Found]:
         """Verifying takes long enough for an invalidation or the kill switch to come between."""
-        turn = self._turn
-        pair = turn.match_with(entry.question)
+        call, gone = query.call, _miss(query, "the match was removed during the lookup")
         wording = Wording(
-            entry_key=entry.key, entry_id=entry.id, distance=match.distance, match=pair
+            entry_key=entry.key,
+            entry_id=entry.id,
+            distance=match.distance,
+            match=match_key(call.names, call.request.question, entry.question),
+            reading=query.ruling.reading,
         )
-        snapshot = yield from self._view.read([pair, entry.key])
-        if not (hit := self._follow(wording, snapshot, match.verdict)):
-            return self._miss("the match was removed during the lookup")
-        if remember and turn.wording_key:
-            body, labels = wording.model_dump_json().encode(), entry.tags() | tags(turn.names)
-            self._view.keep(Record(turn.wording_key, "note", body, labels, entry.expires_at))
-            _leads.put(turn.wording_key, wording)
-        return hit
+        now = yield from self._access.read([wording.match, entry.key], query.deadline)
+        if now.flags & off_flags(query.intent, call.names):
+            return _miss(query, DISABLED)
+        entries = {entry.key: parsed(Entry, now.bodies.get(entry.key))}
+        latest = replace(query, entries=entries, blocked=frozenset(now.bodies), flags=now.flags)
+        found = yield from self._follow(latest, wording, gone, match.verdict)
+        if found.entry and (key := _wording_key(query)):
+            body, labels = wording.model_dump_json().encode(), entry.tags() | tags(call.names)
+            self._keep(query, Record(key, "note", body, labels, entry.expires_at))
+            self._leads.put(key, wording)
+        return found
 
-    def _exact_shared(self) -> Steps[Result | None]:
-        """Others read these entries too, so a reported one is blocked here instead of removed."""
-        keys = [space.canonical_key(self._turn.form) for space in self._view.shared]
-        match = self._turn.match_with(self._turn.request.question)
-        snapshot = yield from self._view.read([match, *keys])
-        entry = None if match in snapshot.bodies else next(self._held(keys, snapshot), None)
-        return self._hit("exact", "the same question", entry, 0.0, match) if entry else None
-
-    def _held(self, keys: Sequence[str], snapshot: Snapshot) -> Iterator[Entry]:
-        for key in keys:
-            if (entry := self._view.open(snapshot.bodies.get(key))) and entry.key == key:
-                yield entry
-
-    def _follow(self, wording: Wording, snapshot: Snapshot, reason: str) -> Result | None:
+    def _follow(
+        self,
+        query: Query,
+        wording: Wording,
+        otherwise: Found,
+        reason: str = "a wording verified before",
+    ) -> Steps[Found]:
         # Shadow mode goes on counting it, to show what unaudited traffic would get.
-        if wording.match in snapshot.bodies and self._turn.arm != "control":
-            self._view.passed_over = "this match was found wrong before"
-            return None
-        entry = self._view.open(snapshot.bodies.get(wording.entry_key))
-        if not entry or entry.id != wording.entry_id or self._view.disabled():
-            return None
-        return self._hit("semantic", reason, entry, wording.distance, wording.match)
+        if wording.match in query.blocked and query.arm != "control":
+            return _miss(query, "this match was found wrong before")
+        entry = query.entries.get(wording.entry_key)
+        space = next((s for s in query.spaces if entry and s.id == entry.space), None)
+        if not (entry and space and entry.id == wording.entry_id):
+            return otherwise
+        return (
+            yield from self._offer(
+                query, space, entry.key, entry, "semantic", wording.distance, wording.match, reason
+            )
+        )
 
-    def _hit(
-        self, outcome: Outcome, reason: str, entry: Entry, distance: float, match: str | None = None
-    ) -> Result | None:
-        turn = self._turn
+    def _offer(
+        self,
+        query: Query,
+        space: Space,
+        key: str,
+        entry: Entry | None,
+        outcome: Outcome,
+        distance: float,
+        match: str | None,
+        reason: str = "the same question",
+    ) -> Steps[Found]:
+        """Every hit passes here: the entry is checked again, and so is the policy on its answer."""
+        if unfit := self._unfit(query, space if entry and entry.key == key else None, entry):
+            return _miss(query, unfit)
+        assert entry
+        if query.kind == "entry" and (objection := (yield from self._regate(query, space, entry))):
+            return _miss(query, objection)
+        if space.published and not _answers_a_person(query):
+            self._told_of_published = True
+            self._tell(f"{_WITHHELD}. Mark the calls that answer people, as docs/scope.md shows.")
+            return _miss(query, _WITHHELD)
         try:
-            answer = turn.restore(entry.answer)
+            answer = query.restore(entry.answer)
         except Exception:
-            self._view.passed_over = self._view.CORRUPT
-            return None
-        turn.served = entry
-        for space in self._view.shared:
-            if entry.space == space.id:
-                reason += ", published" if space.public else ", from outside the conversation"
-        age = max(0.0, self._view.clock() - entry.created_at)
-        details = entry.question, age, entry.id, turn.intent_name
-        return Result(outcome, reason, answer, distance, *details, match=match)
+            return _miss(query, _CORRUPT)
+        if space.shared:
+            reason += ", published" if space.published else ", from outside the conversation"
+        age = max(0.0, self._clock() - entry.created_at)
+        details = entry.question, age, entry.id, query.intent
+        hit = Result(
+            outcome, reason, answer, distance, *details, match=match, published=space.published
+        )
+        return Found(hit, entry)
 
-    def _miss(self, reason: str) -> Result:
-        return Result("miss", self._view.passed_over or reason, intent=self._turn.intent_name)
+    def _unfit(self, query: Query, space: Space | None, entry: Entry | None) -> str | None:
+        if entry is None:
+            return _CORRUPT
+        if space is None or entry.space != space.id:
+            return _FOREIGN
+        if query.flags & off_flags(entry.intent, query.call.names):  # it may be of another intent
+            return DISABLED
+        if entry.expires_at <= (now := self._clock()):
+            return "the stored answer has expired"
+        if (max_age := query.control.max_age) is not None and now - entry.created_at >= max_age:
+            return "the stored answer is older than the caller allows"
+        return _STALE if outdated(entry.sources, query.sources) else None
+
+    def _regate(self, query: Query, space: Space, entry: Entry) -> Steps[str | None]:
+        call = replace(query.call, published=True) if space.published else query.call
+        verdict = yield from self._admission.rules.regate(
+            call, query.ruling, entry.question, entry.text, entry.findings, query.deadline
+        )
+        reworded = entry.question != call.request.question and not space.published
+        if verdict.objection:
+            return verdict.objection
+        if (verdict.exact_wording_only and reworded and not call.request.continuation) or (
+            space.history.borrowed and _quotes_another(query, space.history, entry)
+        ):
+            return "the stored answer takes up something that only its own asker said"
+        return None
+
+    def _keep(self, query: Query, note: Record) -> None:
+        if not query.dry_run:
+            with suppress(Fault):  # the lookup stands without it
+                self._access.put(Write(note, query.invalidation_token))
+
+
+def sample_of(
+    query: Query,
+    entry: Entry,
+    kind: SampleKind,
+    distance: float,
+    reason: str,
+    decision: Decision | None,
+) -> Record:
+    """A match or near miss, kept for a person to review."""
+    asked, names = query.call.request.question, query.call.names
+    sample = Sample(
+        kind=kind,
+        a=entry.question,
+        b=asked,
+        distance=distance,
+        reason=reason,
+        intent=query.intent,
+        match=match_key(names, asked, entry.question),
+        observation=decision.observation if decision else None,
+    )
+    return sample_record(sample, entry, tags(names) | tags({"source": list(query.sources)}))
+
+
+def _answers_a_person(admitted: Admitted) -> bool:
+    """Most calls with a prompt around the question are routers, graders and extractors."""
+    request = admitted.call.request
+    alone = not (request.system or request.context or offers_tools(request))
+    return alone or bool(admitted.control.published)
+
+
+def _same_question(query: Query, space: Space, entry: Entry) -> bool:
+    """Tidied wordings count only within the intent. The same bytes count across a reclassing."""
+    if space.published:
+        return True
+    if space.intent == query.intent and (query.control.match != "exact" or not space.intent):
+        return True
+    reclassed = None in (space.intent, query.intent) or space.intent == query.intent
+    return reclassed and entry.question == query.call.request.question
+
+
+def _quotes_another(query: Query, history: History, entry: Entry) -> bool:
+    answer = "\n".join(strings_in(entry.answer))
+    own = [query.call.request.question, *strings_in(query.call.request.history)]
+    quoted = any(canonical(wording).lower() in answer.lower() for wording in history.borrowed)
+    return quoted or takes_up(history.borrowed, answer, own)
+
+
+def _wording_key(query: Query) -> str | None:
+    """None under an error budget, where a match is weighed afresh each time."""
+    if not query.matcher or query.case or query.control.match == "exact":
+        return None
+    return query.targets[-1].wording_key(query.matcher.name)
+
+
+def _led_to(wordings: Iterable[Wording]) -> list[str]:
+    return [key for wording in wordings for key in (wording.entry_key, wording.match)]
+
+
+def _miss(query: Query, reason: str) -> Found:
+    alerts = frozenset([_ALERTS[reason]] if reason in _ALERTS else [])
+    return Found(Result("miss", reason, intent=query.intent), alerts=alerts)
+
+
+def _decided(found: Found, decision: Decision | None) -> Found:
+    if decision is None:
+        return found
+    result = replace(found.result, estimate=decision.estimate, observation=decision.observation)
+    return replace(found, result=result, decision=decision)

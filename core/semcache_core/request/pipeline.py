@@ -1,27 +1,32 @@
-"""The request path, once, for sync and async: scope, policy, lookup, model, write."""
+"""One request from top to bottom, written once for sync and async callers.
+
+    admit -> fetch -> rule -> exact tier -> semantic tier -> the model -> write gate -> store
+
+Each stage takes a frozen value of `stages.py` and returns the next. A stage raises `Bypass` for a
+request that is not for the cache, and any other failure is a miss.
+"""
 
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, TypeVar
+from uuid import uuid4
 
 from semcache_core import freshness
-from semcache_core._runtime.closures import frozen
-from semcache_core._runtime.deadline import Deadline
+from semcache_core._runtime.single_flight import SingleFlight
 from semcache_core._runtime.steps import Steps, call
+from semcache_core.error_budget import ErrorBudget
 from semcache_core.freshness import Sources, Versions
 from semcache_core.hints import with_hints
-from semcache_core.policy.finishing import Finishes
-from semcache_core.request.admission import Admission
-from semcache_core.request.audit import Audits, arm_of
-from semcache_core.request.leading import Leading
+from semcache_core.policy import Finishes
+from semcache_core.request.admission import Admission, arm_of
+from semcache_core.request.audit import Audits, trace_of
+from semcache_core.request.conversation import Conversations
 from semcache_core.request.lookup import Reader
-from semcache_core.request.notes import Notes
-from semcache_core.request.tickets import Tickets
-from semcache_core.request.view import View
-from semcache_core.request.write import Writer
-from semcache_core.scope import current_names
-from semcache_core.state.turn import Lookup, Turn
+from semcache_core.request.stages import Admitted, Found, Lead, Lookup, Query, Restore
+from semcache_core.request.write import Writer, Written
+from semcache_core.scope import LostScope, current_names
 from semcache_core.stats.judges import Judge
 from semcache_core.stats.recorder import Recorder
 from semcache_core.stats.tally import Tally
@@ -29,33 +34,37 @@ from semcache_core.stores.access import Access
 from semcache_core.stores.contract import Kind, Store
 from semcache_core.types import Bypass, Fault, Reply, Request, Result, Usage
 
-__all__ = ["Lookup", "RequestPath"]
+__all__ = ["Lookup", "Pipeline"]
 T = TypeVar("T")
-Restore = Callable[[Any], Any]
+# A thread's or task's latest misses, so that `store` loses to an invalidation since the lookup.
+_missed: ContextVar[tuple[tuple[str, Lookup], ...]] = ContextVar("semcache_missed", default=())
+_MISSES_KEPT = 256
 
 
-class RequestPath:
+class Pipeline:
     def __init__(self, store: Store, admission: Admission, tally: Tally, judge: Judge) -> None:
+        self._id = uuid4().hex
         self._admission = admission
         self._options = options = admission.options
         self._access = Access(store, options.timeout)
-        self._leading = Leading(self._access, options.flight_timeout)
-        self._tickets = Tickets()
+        self._flights = SingleFlight(options.flight_timeout)
+        budget = ErrorBudget(store, options)
         self.recorder = Recorder(tally, options)
-        self.writer = Writer(self._access, options, self.recorder.not_stored)
-        self.notes = Notes(self._access, options)
+        self.notes = Conversations(self._access, options)
+        self._reader = Reader(self._access, admission, budget, self.recorder.advice.say_once)
+        self.writer = Writer(self._access, admission, self.recorder.not_stored)
+        self.audits = Audits(store, judge, budget, self.recorder, options)
         self.finishes = Finishes()
-        self.audits = Audits(store, judge, self.recorder, options)
 
     def get_or_call(
         self, question: str | Request, ask: Callable[[], Any], sources: Sources, ttl: float | None
     ) -> Steps[Result]:
-        lookup = yield from self.begin(question, sources, fresh=lambda: _asked(frozen(ask)))
+        lookup = yield from self.begin(question, sources)
         if lookup.result.hit:
             return lookup.result
         try:
             with freshness.collecting() as named:
-                reply = yield from _asked(ask)
+                reply = _as_reply((yield from call(ask)))
         except BaseException:
             self.abandon(lookup)
             raise
@@ -70,13 +79,13 @@ class RequestPath:
     ) -> Steps[Lookup]:
         """Look up, as one who will call the model. All but a hit needs `finish` or `abandon`.
 
-        With `fresh`, which calls the model, a hit can be audited in the background.
+        With `fresh`, which calls the model and nothing else, a hit is audited in the background.
         """
-        lookup = yield from self._look_up(question, sources, restore, lead=True)
-        lookup = self._tried(lookup, calls_model=True, in_background=fresh is not None)
+        lookup = yield from self._look_up(question, sources, restore=restore, leads=True)
+        lookup = self.audits.decide(lookup, calls_model=True, in_background=fresh is not None)
         if lookup.result.hit:
             self._close(lookup, lookup.result)
-        if fresh and lookup.turn and lookup.turn.audited:
+        if fresh and lookup.audited:
             yield from self.audits.start(lookup, fresh())
         return lookup
 
@@ -88,30 +97,30 @@ class RequestPath:
         ttl: float | None = None,
         sources: Versions | None = None,
     ) -> Steps[Result]:
-        result = replace(lookup.result, answer=reply.answer)
+        """Offer the model's answer to the store, and let the identical requests go on."""
+        result, written = replace(lookup.result, answer=reply.answer), None
+        if lookup.query and sources:
+            query = replace(lookup.query, sources={**lookup.query.sources, **sources})
+            lookup = replace(lookup, query=query)
         try:
-            if (turn := lookup.turn) and result.outcome == "miss":
-                if turn.stores_answer:
-                    turn.sources = {**turn.sources, **(sources or {})}
-                    seconds = time.monotonic() - lookup.ended
-                    result = yield from self._write(turn, reply, result, ttl, seconds)
-                self.audits.learn_from(lookup, reply)
+            if result.outcome == "miss":
+                seconds = time.monotonic() - lookup.ended
+                result, written = yield from self._keep(lookup, reply, ttl, seconds)
         finally:
-            self._close(lookup, result, reply.usage)
+            self._close(lookup, result, reply.usage, written)
         return result
 
     def abandon(self, lookup: Lookup) -> None:
-        failure = (
-            "the model call failed or was abandoned" if lookup.result.outcome == "miss" else None
-        )
+        missed = lookup.result.outcome == "miss"
+        failure = "the model call failed or was abandoned" if missed else None
         self._close(lookup, replace(lookup.result, not_stored_because=failure))
 
     def lookup(
         self, question: str | Request, sources: Sources = (), restore: Restore | None = None
     ) -> Steps[Result]:
-        lookup = self._tried((yield from self._look_up(question, sources, restore)))
-        if lookup.turn and not lookup.result.hit:
-            self._tickets.keep(lookup)
+        lookup = self.audits.decide((yield from self._look_up(question, sources, restore=restore)))
+        if lookup.query and lookup.result.outcome == "miss":
+            _missed.set((*_missed.get()[-_MISSES_KEPT:], (self._name(lookup.query), lookup)))
         self._close(lookup, lookup.result)
         return lookup.result
 
@@ -119,46 +128,45 @@ class RequestPath:
         self, question: str | Request, answer: Any, sources: Sources = (), ttl: float | None = None
     ) -> Steps[Result]:
         request, versions = _unpack(question, sources)
-        reply = _as_reply(answer)
+        reply, visible = _as_reply(answer), isinstance(question, Request)
         try:
-            turn = yield from self._admission.admit(
-                request, versions, sees_all=isinstance(question, Request)
-            )
+            admitted = yield from self._admission.admit(request, versions, visible=visible)
+            query = yield from self._ruled(admitted)
+            if query.ruling.reuse == "never":
+                raise Bypass(query.ruling.reason)
         except Exception as error:
             result = self._turned_away(error)
             return replace(result, answer=reply.answer, not_stored_because=result.reason)
-        earlier = self._tickets.restore(turn)
-        result = Result("miss", turn.reusable_because, reply.answer, intent=turn.intent_name)
-        if earlier and earlier.turn and not earlier.turn.stores_answer:
-            self.audits.learn_from(earlier, reply)
-            return replace(result, not_stored_because=earlier.result.reason)
-        looked_up = earlier.turn if earlier else None
-        turn.lesson = looked_up.lesson if looked_up else self._admission.lesson_for(turn)
-        try:
-            yield from self.writer.prepare(turn)
-        except Fault as fault:  # with a ticket but no vector, exact hits are still possible
-            result = replace(result, reason=self._turned_away(fault).reason)
-        result = yield from self._write(turn, reply, result, ttl, None)
-        self.audits.learn_from(earlier or Lookup(request, turn.names, result, turn, 0), reply)
+        result = Result("miss", query.ruling.reason, intent=query.intent)
+        lookup = Lookup(request, query.call.names, Found(result), result, 0.0, query)
+        name, missed = self._name(query), _missed.get()
+        if (earlier := dict(missed).get(name)) and earlier.query:
+            _missed.set(tuple(miss for miss in missed if miss[0] != name))
+            token, sources = earlier.query.invalidation_token, versions or earlier.query.sources
+            lookup = replace(
+                earlier, query=replace(query, invalidation_token=token, sources=sources)
+            )
+        result, _ = yield from self._keep(lookup, reply, ttl, None)
+        if lookup.withheld and not result.stored:
+            return replace(result, not_stored_because=result.not_stored_because or result.reason)
         return result
 
-    def explain(self, question: str | Request, sources: Sources) -> Steps[Result]:
-        return (yield from self._look_up(question, sources, remember=False)).result
+    def explain(self, question: str | Request, sources: Sources = ()) -> Steps[Result]:
+        return (yield from self._look_up(question, sources, dry_run=True)).result
 
     def look_aside(self, request: Request) -> Steps[Lookup]:
         """Match a question against notes, not answers. Nothing is counted."""
-        return self._tried((yield from self._look_up(request, (), kind="note")))
+        return self.audits.decide((yield from self._look_up(request, (), kind="note")))
 
     def put_aside(self, lookup: Lookup, note: Reply, sources: Versions) -> Steps[None]:
-        if (turn := lookup.turn) and turn.intent and turn.invalidation_token:
-            turn.sources = {**turn.sources, **sources}
-            yield from self.failing_open(self.writer.prepare(turn))
-            yield from self._write(turn, note, lookup.result, None, 0.0)
+        if (query := lookup.query) and query.intent and query.targets:
+            query = replace(query, sources={**query.sources, **sources})
+            yield from self.failing_open(self.writer.write(query, note, None, 0.0))
 
-    def forget(self, entry_id: str) -> Steps[None]:
-        """Remove an answer that proved unusable, without raising or waiting long."""
-        tags = freshness.tags({"entry_id": entry_id})
-        yield from self.failing_open(self._access.remove(tags, Deadline(self._options.timeout)))
+    def forget(self, entry_id: str, *, published: bool = False) -> Steps[None]:
+        """Remove an answer that its caller could not use. A published one is the operator's."""
+        if not published:
+            yield from self.failing_open(self.writer.remove(entry_id))
 
     def flush(self) -> None:
         self._access.flush()
@@ -176,85 +184,141 @@ class RequestPath:
         self,
         question: str | Request,
         sources: Sources,
-        restore: Restore | None = None,
         *,
-        lead: bool = False,
-        remember: bool = True,
+        restore: Restore | None = None,
         kind: Kind = "entry",
+        leads: bool = False,
+        dry_run: bool = False,
     ) -> Steps[Lookup]:
-        started, turn = time.monotonic(), None
+        started, reader = time.monotonic(), self._reader
         request, versions = _unpack(question, sources)
+        admitted = query = lead = None
         try:
-            turn = yield from self._admission.admit(
-                request, versions, sees_all=isinstance(question, Request)
+            admitted = yield from self._admission.admit(
+                request,
+                versions,
+                visible=isinstance(question, Request),
+                kind=kind,
+                restore=restore,
+                dry_run=dry_run,
             )
-            turn.kind, turn.restore = kind, restore or turn.restore
-            turn.lesson = self._admission.lesson_for(turn) if kind == "entry" else None
-            reader = Reader(View(turn, self._access, self._options.clock))
-            lead = lead and turn.arm != "control"
-            result = yield from reader.exact()
-            if result.outcome == "miss" and lead:
-                yield from self._leading.in_process(turn)
-                result = result if turn.lease else (yield from reader.exact())
-            if result.outcome == "miss":
-                result = yield from reader.semantic(remember=remember)
-            if result.outcome == "miss" and turn.lease:
-                yield from self._leading.in_fleet(turn)
-                again = yield from reader.exact()  # an identical request may just have ended
-                result = result if again.outcome == "miss" else again
-            if result.hit and remember:
-                yield from self.writer.adopt_sources(turn)
+            query = yield from self._ruled(admitted)
+            found = yield from reader.exact(query)
+            if not found.entry and query.ruling.reuse == "never":
+                raise Bypass(query.ruling.reason)
+
+            if not found.entry and leads and query.arm != "control" and not query.control.refresh:
+                if lease := (yield from self._flights.join(query.targets[-1].key)):
+                    lead = Lead(lease)
+                else:  # an identical request was under way, and has ended
+                    query = yield from self._ruled(admitted)
+                    found = yield from reader.exact(query)
+
+            if not found.entry:
+                found = yield from reader.semantic(query, found)
+
+            if not found.entry and lead:
+                lead = yield from self._lead_fleet(query, lead)
+                query = yield from self._ruled(admitted)  # an identical request may just have ended
+                found = again if (again := (yield from reader.exact(query))).entry else found
+
+            if found.entry and not (dry_run or query.control.refresh):
+                entry = yield from self.writer.adopt_sources(query, found.entry)
+                found = replace(found, entry=entry)
+                self.notes.remember(query, entry)
         except Exception as error:
-            result = replace(self._turned_away(error), intent=turn.intent_name if turn else None)
+            result = self._turned_away(error)
+            found = Found(replace(result, intent=query.intent) if query else result)
+            query = (
+                None if isinstance(error, Bypass) else query
+            )  # after a fault, it is still stored
         except BaseException:
-            self._leading.release(turn)
+            self._release(lead)
             raise
-        names = turn.names if turn else {**request.names, **current_names()}
+        names = admitted.call.names if admitted else {**request.names, **current_names()}
         if arm := arm_of(names, self._options):
-            result = replace(result, arm=arm)
-        if turn and turn.estimate:
-            result = replace(result, estimate=turn.estimate, observation=turn.observation)
-        return Lookup(request, names, result, turn, time.monotonic() - started)
+            found = replace(found, result=replace(found.result, arm=arm))
+        result = found.result
+        if found.entry and query and query.control.refresh:
+            reason = "the caller asked for a fresh answer"
+            result = Result("miss", reason, intent=result.intent, arm=arm)
+        return Lookup(request, names, found, result, time.monotonic() - started, query, lead)
 
-    def _tried(
-        self, lookup: Lookup, *, calls_model: bool = False, in_background: bool = False
-    ) -> Lookup:
-        """After shadow mode and audits have had their say on a hit."""
-        if not (lookup.turn and lookup.result.hit):
-            return lookup
-        result = self.audits.decide(
-            lookup.turn, lookup.result, calls_model=calls_model, in_background=in_background
-        )
-        return lookup if result is lookup.result else replace(lookup, result=result)
+    def _ruled(self, admitted: Admitted) -> Steps[Query]:
+        histories = yield from self.notes.histories(admitted)
+        fetched = yield from self._reader.fetch(admitted, histories)
+        return (yield from self._admission.rule(fetched))
 
-    def _write(
-        self, turn: Turn, reply: Reply, result: Result, ttl: float | None, seconds: float | None
-    ) -> Steps[Result]:
-        deadline = Deadline(self._options.timeout)
+    def _keep(
+        self, lookup: Lookup, reply: Reply, ttl: float | None, model_seconds: float | None
+    ) -> Steps[tuple[Result, Written | None]]:
+        """Store a fresh answer, and compare it with a match that was withheld or refused."""
+        query, written = lookup.query, None
+        result = replace(lookup.result, answer=reply.answer)
+        replaced = lookup.found.result if query and query.control.refresh else None
         try:
-            entry = yield from self.writer.write(
-                turn, reply, ttl=ttl, seconds=seconds, deadline=deadline
-            )
+            if query is None:
+                raise Bypass("the store or the policy was not available")
+            if replaced and replaced.published:
+                raise Bypass("only an operator replaces a published answer")
+            # The answer to a withheld hit is only compared, unless an error budget can use it.
+            if not lookup.withheld or (query.case and query.arm != "control" and query.targets):
+                written = yield from self.writer.write(query, reply, ttl, model_seconds)
+                result = replace(result, stored=True, entry_id=written.entry.id)
+                self.notes.remember(query, written.entry)
+            if replaced and replaced.entry_id:
+                yield from self.forget(replaced.entry_id)
         except Exception as error:
-            return replace(result, not_stored_because=self._turned_away(error).reason)
-        return replace(result, stored=True, entry_id=entry.id)
+            result = replace(result, not_stored_because=self._turned_away(error).reason)
+        self.audits.observe(lookup, reply, written)
+        return result, written
+
+    def _lead_fleet(self, query: Query, lead: Lead) -> Steps[Lead]:
+        """Claim the model call among processes too, or wait for the one that has."""
+        key, lease = lead.lease.key, lead.lease
+        if (claims := self._access.claims(key)) is None:
+            return lead
+        may_wait = self._flights.is_only(lease)
+        unclaim = yield from claims.join(key, lease.ends, query.deadline, may_wait=may_wait)
+        return Lead(lease, unclaim)
+
+    def _release(self, lead: Lead | None, written: Written | None = None) -> None:
+        if lead:
+            self._flights.release(lead.lease)
+        if lead and (unclaim := lead.unclaim):
+            if written:  # other processes read only what has landed
+                written.taken.add_done_callback(lambda _: unclaim())
+            else:
+                unclaim()
+
+    def _close(
+        self,
+        lookup: Lookup,
+        result: Result,
+        spent: Usage | None = None,
+        written: Written | None = None,
+    ) -> None:
+        self._release(lookup.lead, written)
+        if query := lookup.query:
+            served = lookup.found.entry
+            freshness.report({**query.sources, **(served.sources if served else {})})
+        if result.hit:
+            self.audits.observe(lookup)
+        self.recorder.record(trace_of(lookup, result, spent))
 
     def _turned_away(self, error: Exception) -> Result:
+        if isinstance(error, LostScope):
+            self.recorder.advice.say_once(error.fix, about=error.rule)
         if isinstance(error, Bypass):
-            return Result("bypass", str(error))
+            return Result("bypass", str(error), intent=error.intent)
         # Another exception's message may quote the request, so only its type is kept.
         reason = f"the cache failed ({type(error).__name__})"
         reason = str(error) if isinstance(error, Fault) else reason
         self.recorder.advice.say_once(f"{reason}; such requests go to the model.")
         return Result("miss", reason)
 
-    def _close(self, lookup: Lookup, result: Result, spent: Usage | None = None) -> None:
-        self._leading.release(lookup.turn)
-        if turn := lookup.turn:
-            freshness.report({**turn.sources, **(turn.served.sources if turn.served else {})})
-            if result.hit and turn.lesson:
-                self.audits.learner.take(turn.lesson)
-        self.recorder.record(lookup, result, spent)
+    def _name(self, query: Query) -> str:
+        return self._id + query.spaces[0].verbatim_key
 
 
 def _unpack(question: str | Request, sources: Sources) -> tuple[Request, Versions]:
@@ -262,10 +326,6 @@ def _unpack(question: str | Request, sources: Sources) -> tuple[Request, Version
     if not isinstance(request.question, str):
         raise TypeError(f"A question is a str or a Request, not {type(request.question).__name__}.")
     return with_hints(request), {**request.sources, **freshness.current_sources(sources)}
-
-
-def _asked(ask: Callable[[], Any]) -> Steps[Reply]:
-    return _as_reply((yield from call(ask)))
 
 
 def _as_reply(answer: Any) -> Reply:

@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 
 from semcache_core._runtime.digests import digest
 from semcache_core._runtime.steps import Steps, call
-from semcache_core.request.pipeline import RequestPath
+from semcache_core.request.pipeline import Pipeline
 from semcache_core.types import Reply, Request
 
 D = TypeVar("D")
@@ -20,7 +20,7 @@ D = TypeVar("D")
 
 @dataclass(frozen=True)
 class Revalidation(Generic[D]):
-    path: RequestPath
+    path: Pipeline
     content: Callable[[D], object]  # what the model would read of a document
     sources: Callable[[D], Iterable[str]]
 

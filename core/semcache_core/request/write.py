@@ -1,138 +1,217 @@
-"""Turns an answer into a record and writes it."""
+"""The stages that write: the write gate, the entry, and its way to the store."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from uuid import uuid4
 
 from semcache_core._runtime.deadline import Deadline
 from semcache_core._runtime.steps import Steps
 from semcache_core._runtime.vectors import Vector
+from semcache_core.freshness import Versions, tags
+from semcache_core.hints import Control
 from semcache_core.matching.wording import trim
-from semcache_core.options import Options
-from semcache_core.policy import gate
-from semcache_core.policy.limits import MAX_SOURCES, scanned
+from semcache_core.policy import (
+    DEFAULT_INTENT,
+    MAX_QUESTION_CHARACTERS,
+    MAX_SOURCES,
+    Call,
+    Intent,
+    Ruling,
+    Verdict,
+    has_secret,
+    readable,
+    scanned,
+    spoken,
+)
+from semcache_core.request.admission import Admission
+from semcache_core.request.keys import Space, published_flag, published_space
+from semcache_core.request.stages import Query
+from semcache_core.scope import LABEL, Names, current_names
 from semcache_core.state.entries import Entry, parsed
 from semcache_core.state.switch import off_flags
-from semcache_core.state.turn import Turn
 from semcache_core.stats import tokens
 from semcache_core.stores.access import Access
 from semcache_core.stores.contract import Record, Write
-from semcache_core.types import Bypass, Fault, Reply, strings_in
+from semcache_core.types import Bypass, Fault, Reply, Request, SetupError, strings_in
 
 _ADOPTIONS = 5  # tries
+_PUBLISHING_SECONDS = 30  # nobody's request is waiting
 _OVERTAKEN = "the cache is disabled, or was invalidated while the answer was made"
 
 
-class Writer:
-    def __init__(self, access: Access, options: Options, on_loss: Callable[[str], None]) -> None:
-        self._access, self._options, self._on_loss = access, options, on_loss
+@dataclass(frozen=True)
+class Written:
+    entry: Entry
+    write: Write
+    taken: Future[bool]
 
-    def prepare(self, turn: Turn) -> Steps[None]:
-        """Get what a lookup would have left behind, for an answer that comes without one."""
-        if turn.invalidation_token is None:
-            turn.invalidation_token = (
-                yield from self._access.read([turn.key], turn.deadline)
-            ).invalidation_token
-        if turn.matcher:
-            turn.vector = yield from turn.matcher.embedder.embed(turn.trimmed, turn.deadline)
+
+class Writer:
+    def __init__(
+        self, access: Access, admission: Admission, on_loss: Callable[[str], None]
+    ) -> None:
+        self._access, self._admission, self._on_loss = access, admission, on_loss
+        self._options = admission.options
 
     def write(
-        self,
-        turn: Turn,
-        reply: Reply,
-        *,
-        ttl: float | None,
-        seconds: float | None,
-        deadline: Deadline,
-    ) -> Steps[Entry]:
-        """`seconds` is the model's time for a caller who waits. Their write is only queued."""
-        if turn.invalidation_token is None:
-            raise Bypass("the store was not available")
-        texts = [*strings_in(reply.answer), *turn.request.texts()]
-        compose = partial(self._composed, turn, reply, ttl, seconds or 0.0)
-        entry, write = yield from scanned(texts, compose, deadline)
-        if seconds is None:
-            if not (yield from self._access.write(write, deadline)):
-                raise Bypass(_OVERTAKEN)
-        else:
-            turn.written = self._access.put(write)
-            turn.written.add_done_callback(self._report_loss)
-        if turn.lesson:
-            turn.lesson.stored, turn.lesson.invalidation_token = write, turn.invalidation_token
-        return entry
+        self, query: Query, reply: Reply, ttl: float | None, model_seconds: float | None
+    ) -> Steps[Written]:
+        """With `model_seconds`, a caller is waiting for the answer, so the write is only queued."""
+        query = replace(query, deadline=Deadline(self._options.timeout))
+        return (yield from self._write(query, query.targets, reply, ttl, model_seconds))
 
-    def adopt_sources(self, turn: Turn) -> Steps[None]:
+    def publish(
+        self, question: str, answer: str, names: Names, sources: Versions, ttl: float | None
+    ) -> Steps[str]:
+        """The only way to an entry that other scopes read."""
+        _check_publishable(question, answer, names)
+        call = Call(Request(question), names, visible=True, published=True)
+        deadline, space = Deadline(_PUBLISHING_SECONDS), published_space(names, question)
+        ruled = yield from self._admission.rules.rule(call, deadline)
+        intent = ruled.intent or Intent(DEFAULT_INTENT)
+        snapshot = yield from self._access.read([space.key], deadline)
+        query = Query(
+            *(call, sources, Control(), None, deadline, "entry", str, False),
+            *((space,), {}, {}, frozenset(), snapshot.flags, snapshot.invalidation_token),
+            ruling=Ruling("meaning", "published", intent, reading=ruled.reading),
+            matcher=self._admission.matchers.get(intent.name),
+            case=None,
+        )
+        yield from self._access.set_flags([published_flag(names)], deadline)
+        try:
+            return (yield from self._write(query, [space], Reply(answer), ttl, None)).entry.id
+        except Bypass as refusal:
+            raise SetupError(f"Not published: {refusal}.") from None
+
+    def remove(self, entry_id: str) -> Steps[None]:
+        yield from self._access.remove(
+            tags({"entry_id": entry_id}), Deadline(self._options.timeout)
+        )
+
+    def adopt_sources(self, query: Query, entry: Entry) -> Steps[Entry]:
         """Make a served entry depend on its new caller's sources too, so they can invalidate it."""
-        entry = turn.served
-        if not entry or turn.sources.keys() <= entry.sources.keys() or entry.space != turn.space.id:
-            return
+        space = next(space for space in query.spaces if space.id == entry.space)
+        if query.sources.keys() <= entry.sources.keys() or space.shared:
+            return entry
+        matcher = self._admission.matchers.get(space.intent or "")
         vector = None
-        if turn.matcher and entry.by_meaning:
-            vector = yield from turn.matcher.embedder.embed(trim(entry.question), turn.deadline)
+        if matcher and entry.by_meaning:
+            vector = yield from matcher.embedder.embed(trim(entry.question), query.deadline)
         for _ in range(_ADOPTIONS):  # another caller may be adding theirs
-            body = (yield from self._access.read([entry.key], turn.deadline)).bodies.get(entry.key)
+            body = (yield from self._access.read([entry.key], query.deadline)).bodies.get(entry.key)
             if not (latest := parsed(Entry, body)) or latest.id != entry.id:
                 break
-            if len(sources := {**turn.sources, **latest.sources}) > MAX_SOURCES:
+            if len(sources := {**query.sources, **latest.sources}) > MAX_SOURCES:
                 raise Fault("the stored answer has too many sources")
-            turn.served = latest.model_copy(update={"sources": sources, "adopted": True})
-            write = _as_write(turn, turn.served, vector)._replace(replacing=body)
-            if (yield from self._access.write(write, turn.deadline)):
-                return
-        turn.served = None
+            adopted = latest.model_copy(update={"sources": sources, "adopted": True})
+            write = _as_write(replace(query, matcher=matcher), space, adopted, vector)
+            if (yield from self._access.write(write._replace(replacing=body), query.deadline)):
+                return adopted
         raise Fault("the stored answer changed during the lookup")
 
-    def _composed(
-        self, turn: Turn, reply: Reply, ttl: float | None, seconds: float
-    ) -> tuple[Entry, Write]:
-        question, policy = turn.request.question, self._options.policy
-        if turn.kind == "entry" and (reason := gate.objection(question, reply, policy)):
-            raise Bypass(reason)
-        if len(turn.sources) > MAX_SOURCES:
+    def _write(
+        self,
+        query: Query,
+        targets: list[Space],
+        reply: Reply,
+        ttl: float | None,
+        model_seconds: float | None,
+    ) -> Steps[Written]:
+        request, deadline, verdict = query.call.request, query.deadline, Verdict(None)
+        if query.kind == "entry":
+            unseen = targets[-1].history.unseen
+            gate = self._admission.rules.gate
+            verdict = yield from gate(query.call, query.ruling, reply, deadline, unseen)
+        if verdict.objection:
+            raise Bypass(verdict.objection)
+        if len(query.sources) > MAX_SOURCES:
             raise Bypass(f"the answer has over {MAX_SOURCES:,} sources")
-        own = turn.kind == "entry" and not turn.space.public
-        verbatim = own and gate.fits_only_its_wording(question, reply)
-        now, usual = self._options.clock(), (turn.intent and turn.intent.ttl) or self._options.ttl
-        entry = Entry(
+        space = targets[0] if verdict.exact_history_only else targets[-1]
+        compose = partial(self._entry, query, space, reply, verdict, ttl, model_seconds or 0.0)
+        entry = yield from scanned([*strings_in(reply.answer), *request.texts()], compose, deadline)
+        vector = None
+        if query.matcher and entry.by_meaning:
+            # Without a vector it still serves exact hits, unless the caller is there to be told.
+            with suppress(*() if space.published else (Fault,)):
+                own = deadline if space.published else Deadline(self._options.timeout)
+                vector = yield from query.matcher.embedder.embed(trim(request.question), own)
+        write = _as_write(query, space, entry, vector)
+        taken = self._access.put(write)
+        if model_seconds is not None:
+            taken.add_done_callback(self._report_loss)
+        elif not (yield from deadline.wait_for(taken)):
+            raise Fault("the store timed out")
+        elif not taken.result():
+            raise Bypass(_OVERTAKEN)
+        return Written(entry, write, taken)
+
+    def _entry(
+        self,
+        query: Query,
+        space: Space,
+        reply: Reply,
+        verdict: Verdict,
+        ttl: float | None,
+        seconds: float,
+    ) -> Entry:
+        request, intent, now = query.call.request, query.ruling.intent, self._options.clock()
+        verbatim = verdict.exact_wording_only and not space.published
+        usual = (intent and intent.ttl) or self._options.ttl
+        usual = min(usual, self._options.policy.no_result_ttl) if reply.no_result else usual
+        return Entry(
             id=uuid4().hex,
-            key=turn.verbatim_key if verbatim else turn.key,
-            space=turn.space.id,
-            question=question,
+            key=space.verbatim_key if verbatim else space.key,
+            space=space.id,
+            question=request.question,
             answer=reply.answer,
-            spoken=None if (text := gate.spoken(reply)) == reply.answer else text,
-            names=dict(turn.names),
-            model=turn.request.model,
-            intent=turn.intent_name,
-            topic=turn.intent.topic if turn.intent else None,
-            reusable_because=turn.reusable_because,
+            spoken=None if (text := spoken(reply)) == reply.answer else text,
+            names=dict(query.call.names),
+            model=request.model,
+            intent=query.intent,
+            topic=intent.topic if intent else None,
+            reusable_because=query.ruling.reason,
             by_meaning=not (verbatim or reply.no_result),
-            sources=dict(turn.sources),
-            usage=reply.usage or tokens.count(turn.request, gate.readable(reply)),
+            sources=dict(query.sources),
+            usage=reply.usage or tokens.count(request, readable(reply)),
             generation_seconds=seconds,
             created_at=now,
-            expires_at=now
-            + (ttl or (min(usual, policy.no_result_ttl) if reply.no_result else usual)),
+            expires_at=now + (ttl or query.control.ttl or usual),
+            reading=query.ruling.reading,
+            findings=verdict.findings,
         )
-        return entry, _as_write(turn, entry, turn.vector)
 
     def _report_loss(self, taken: Future[bool]) -> None:
         if taken.exception() or not taken.result():
             self._on_loss(str(taken.exception() or _OVERTAKEN))
 
 
-def _as_write(turn: Turn, entry: Entry, vector: Vector | None) -> Write:
+def _as_write(query: Query, space: Space, entry: Entry, vector: Vector | None) -> Write:
     body = entry.model_dump_json().encode()
     record = Record(
-        entry.key, turn.kind, body, entry.tags(), entry.expires_at, pinned=turn.space.public
+        entry.key, query.kind, body, entry.tags(), entry.expires_at, pinned=space.published
     )
-    if turn.matcher and vector is not None and entry.by_meaning:
-        partition = turn.space.partition(turn.matcher.embedder.name, len(vector))
+    if query.matcher and vector is not None:
+        partition = space.partition(query.matcher.embedder.name, len(vector))
         record = replace(record, partition=partition, vector=vector)
     # Publishing is the application's own act, so it works while the cache is disabled.
-    return Write(
-        record,
-        turn.invalidation_token,
-        () if turn.space.public else off_flags(turn.intent_name, turn.names),
-    )
+    switches = () if space.published else off_flags(entry.intent, query.call.names)
+    return Write(record, query.invalidation_token, switches)
+
+
+def _check_publishable(question: str, answer: str, names: Names) -> None:
+    if not (isinstance(question, str) and isinstance(answer, str)):
+        raise SetupError("Publish text: a published answer must suit every model and framework.")
+    if LABEL in names:
+        raise SetupError(f"{LABEL} only labels entries, so nothing can be published for it.")
+    if private := {"tenant", "user"} & (current_names().keys() - names.keys()):
+        raise SetupError(
+            f"This scope has a {min(private)}, but the answer would reach every one. Pass "
+            f"{min(private)}= to publish(), or call it outside the scope()."
+        )
+    if has_secret(question) or not question.strip() or len(question) > MAX_QUESTION_CHARACTERS:
+        raise SetupError(
+            f"Publish a question of 1 to {MAX_QUESTION_CHARACTERS} characters, with no secret."
+        )

@@ -7,7 +7,6 @@ from pydantic import BaseModel
 from semcache_core._runtime.digests import colocated
 from semcache_core.freshness import tags
 from semcache_core.state.entries import Entry
-from semcache_core.state.turn import Turn
 from semcache_core.stores.contract import Record
 
 SampleKind = Literal["match", "near miss", "found wrong"]
@@ -29,23 +28,8 @@ def sample_tags(kind: SampleKind) -> frozenset[str]:
     return tags({"semcache sample": kind})
 
 
-def sample_record(
-    turn: Turn, entry: Entry, kind: SampleKind, distance: float, reason: str
-) -> Record:
-    """It holds text, so it expires and is invalidated with the entry and with its asker."""
-    match = turn.match_with(entry.question)
-    sample = Sample(
-        kind=kind,
-        a=entry.question,
-        b=turn.request.question,
-        distance=distance,
-        reason=reason,
-        intent=turn.intent_name,
-        match=match,
-        observation=turn.observation,
-    )
-    labels = (
-        entry.tags() | tags(turn.names) | tags({"source": list(turn.sources)}) | sample_tags(kind)
-    )
-    key = colocated(match[0], "sample", kind, int(match, 16) % SLOTS)
+def sample_record(sample: Sample, entry: Entry, asker: frozenset[str]) -> Record:
+    """It holds text, so it expires and is invalidated with the entry and with its asker's tags."""
+    labels = entry.tags() | asker | sample_tags(sample.kind)
+    key = colocated(sample.match[0], "sample", sample.kind, int(sample.match, 16) % SLOTS)
     return Record(key, "note", sample.model_dump_json().encode(), labels, entry.expires_at)

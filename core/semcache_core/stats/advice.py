@@ -7,7 +7,7 @@ from cachetools import LRUCache
 
 from semcache_core._runtime.digests import digest
 from semcache_core.scope import partitioning
-from semcache_core.state.turn import Lookup
+from semcache_core.stats.trace import Trace
 
 log = logging.getLogger("semcache")
 _ENOUGH_REQUESTS, _NEARLY_ALL = 20, 0.9
@@ -26,11 +26,11 @@ class Advice:
             self._said.add(about or message)
             log.warning("SemCache: %s", message)
 
-    def consider(self, lookup: Lookup) -> None:
+    def consider(self, trace: Trace) -> None:
         self._requests += 1
-        if lookup.result.outcome == "bypass":
-            self._consider_bypass(lookup.result.reason)
-        self._consider_system_prompt(lookup)
+        if trace.result.outcome == "bypass":
+            self._consider_bypass(trace.result.reason)
+        self._consider_system_prompt(trace)
 
     def _consider_bypass(self, reason: str) -> None:
         self._bypasses[reason] += 1
@@ -42,14 +42,12 @@ class Advice:
             )
             self.say_once(message, about="bypasses")
 
-    def _consider_system_prompt(self, lookup: Lookup) -> None:
-        request = lookup.request
+    def _consider_system_prompt(self, trace: Trace) -> None:
+        request = trace.request
         # Retrieved documents in a system prompt change for a good reason.
-        if not (lookup.turn and request.system) or request.sources:
+        if not (trace.ruling and request.system) or request.sources:
             return
-        seen = self._prompts.setdefault(
-            digest(partitioning(lookup.turn.names), request.model), set()
-        )
+        seen = self._prompts.setdefault(digest(partitioning(trace.names), request.model), set())
         if seen:
             self._new_prompt.append(hash(request.system) not in seen)
         if len(seen) > 100:

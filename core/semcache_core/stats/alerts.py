@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from statistics import fmean, variance
 
 from semcache_core.rates import rate
-from semcache_core.state.turn import Lookup
+from semcache_core.stats.trace import Trace
 from semcache_core.types import Alert, AlertKind, Verdict
 
 _BLOCK, _SIGMAS = 200, 4
@@ -25,10 +25,9 @@ class Watch:
         self._wrong: deque[bool] = deque(maxlen=1000)
         self._last: dict[AlertKind, float] = {}
 
-    def request(self, lookup: Lookup) -> Iterator[Alert]:
-        turn = lookup.turn
-        result = (turn and turn.withheld) or lookup.result
-        for kind in turn.noticed if turn else ():
+    def request(self, trace: Trace) -> Iterator[Alert]:
+        result = trace.withheld or trace.result
+        for kind in trace.alerts:
             yield from self._alert(kind, _NOTICED[kind])
         if result.hit:
             self._matches.append(result.outcome == "semantic")

@@ -3,21 +3,20 @@
 from bisect import bisect
 from collections.abc import Mapping
 
-from semcache_core.policy.screen import NOT_ENGLISH
-from semcache_core.state.turn import Lookup
+from semcache_core.policy import NOT_ENGLISH
+from semcache_core.stats.trace import Trace
 
 AGES = ("under 1 min", "1 to 10 min", "10 to 60 min", "1 to 24 h", "over 24 h")
 DISTANCE_STEP = 0.05
 _AGE_LIMITS = (60, 600, 3600, 86400)
 
 
-def labels_of(lookup: Lookup) -> dict[str, str]:
-    turn = lookup.turn
-    result = (turn and turn.withheld) or lookup.result
-    labels = name_labels(lookup.names, result.intent, lookup.result.arm)
+def labels_of(trace: Trace) -> dict[str, str]:
+    ruling, result = trace.ruling, trace.withheld or trace.result
+    labels = name_labels(trace.names, result.intent, trace.result.arm)
     if "language" not in labels:
-        foreign = NOT_ENGLISH in (result.reason, turn and turn.reusable_because)
-        english = turn and turn.intent and turn.intent.built_in
+        foreign = NOT_ENGLISH in (result.reason, ruling and ruling.reason)
+        english = ruling and ruling.intent and ruling.intent.built_in
         labels["language"] = "not English" if foreign else "en" if english else "unknown"
     if result.age is not None:
         labels["age"] = AGES[bisect(_AGE_LIMITS, result.age)]

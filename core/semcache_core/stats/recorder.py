@@ -8,7 +8,6 @@ from typing import TypeVar
 
 from semcache_core._runtime.forks import ForkSafe
 from semcache_core.options import Options
-from semcache_core.state.turn import Lookup
 from semcache_core.stats import savings
 from semcache_core.stats.advice import Advice
 from semcache_core.stats.alerts import Watch
@@ -16,7 +15,8 @@ from semcache_core.stats.labels import labels_of
 from semcache_core.stats.rephrasing import Rephrasing
 from semcache_core.stats.savings import Saving
 from semcache_core.stats.tally import Tally
-from semcache_core.types import Alert, Event, Result, Usage, Verdict
+from semcache_core.stats.trace import Trace
+from semcache_core.types import Alert, Event, Verdict
 
 T = TypeVar("T")
 
@@ -35,37 +35,37 @@ class Recorder(ForkSafe):
     def _reset(self) -> None:
         self._lock = threading.RLock()  # collecting an abandoned stream records from anywhere
 
-    def record(self, lookup: Lookup, result: Result, spent: Usage | None = None) -> None:
-        saving, seconds = self._saved(lookup, result, spent)
-        labels, add = labels_of(lookup), self._tally.add
+    def record(self, trace: Trace) -> None:
+        result, saving, seconds = trace.result, self._saved(trace), trace.seconds_saved
+        labels, add = labels_of(trace), self._tally.add
         add(labels, **{result.outcome: 1})
-        if withheld := lookup.turn and lookup.turn.withheld:
+        if withheld := trace.withheld:
             add(labels, **{f"withheld_{withheld.outcome}": 1})
         if not result.hit:
             add({"reason": result.reason}, count=1)
         if result.not_stored_because:
             self.not_stored(result.not_stored_because)
         if result.arm:
-            self.observe("seconds", result.arm, lookup.seconds_so_far())
+            self.observe("seconds", result.arm, trace.seconds_in_all)
         add({"all": ""}, seconds_saved=seconds)
         priced = {} if saving.cost is None else {"cost": saving.cost, "priced": 1}
         add({"saved": result.outcome if result.hit else "prefix"}, **saving.counted_by, **priced)
         with self._lock:
-            self.advice.consider(lookup)
-            self._raise(self._watch.request(lookup))
-            if earlier := self._rephrasing.consider(lookup, labels):
+            self.advice.consider(trace)
+            self._raise(self._watch.request(trace))
+            if earlier := self._rephrasing.consider(trace, labels):
                 add(earlier, rephrased=1)
         try:
             if self._options.on_event:
-                self._options.on_event(self._event(lookup, result, saving, seconds))
+                self._options.on_event(self._event(trace, saving))
         except Exception as error:
             self.advice.say_once(f"on_event raised {type(error).__name__}; requests go on.")
 
     def not_stored(self, reason: str) -> None:
         self._tally.add({"not_stored": reason}, count=1)
 
-    def audited(self, lookup: Lookup, verdict: Verdict, *, exact: bool) -> None:
-        self._tally.add(labels_of(lookup), **{f"exact_{verdict}" if exact else verdict: 1})
+    def audited(self, trace: Trace, verdict: Verdict, *, exact: bool) -> None:
+        self._tally.add(labels_of(trace), **{f"exact_{verdict}" if exact else verdict: 1})
         if not exact:
             with self._lock:
                 self._verdicts.append(verdict)
@@ -80,37 +80,36 @@ class Recorder(ForkSafe):
             self._tally.add({"alert": alert.kind}, count=1)
             self.advice.say_once(alert.message, about=alert.kind)
 
-    def _saved(self, lookup: Lookup, result: Result, spent: Usage | None) -> tuple[Saving, float]:
-        price = self._options.prices.get(lookup.request.model or "")
-        if not (result.hit and lookup.turn and (entry := lookup.turn.served)):
-            return savings.of_a_prefix(spent, price) if spent else Saving(), 0.0
-        seconds = max(0.0, entry.generation_seconds - lookup.seconds)
-        # An audited hit still costs a model call.
-        return Saving() if lookup.turn.audited else savings.of_a_hit(entry.usage, price), seconds
+    def _saved(self, trace: Trace) -> Saving:
+        price = self._options.prices.get(trace.request.model or "")
+        if trace.saved:
+            return savings.of_a_hit(trace.saved, price)
+        return savings.of_a_prefix(trace.spent, price) if trace.spent else Saving()
 
-    def _event(self, lookup: Lookup, result: Result, saving: Saving, seconds: float) -> Event:
+    def _event(self, trace: Trace, saving: Saving) -> Event:
+        result = trace.result
         distances = tuple(candidate.distance for candidate in result.candidates)
         # A request that was never admitted may hold a secret.
-        with_text = self._options.text_in_events and lookup.turn is not None
+        with_text = self._options.text_in_events and trace.ruling is not None
         return Event(
             outcome=result.outcome,
             reason=result.reason,
-            scope=lookup.turn.scope if lookup.turn else None,
+            scope=trace.scope,
             intent=result.intent,
             arm=result.arm,
             distances=distances or (() if result.distance is None else (result.distance,)),
             entry_id=result.entry_id,
             age=result.age,
-            seconds=lookup.seconds,
-            seconds_in_all=lookup.seconds_so_far(),
+            seconds=trace.seconds,
+            seconds_in_all=trace.seconds_in_all,
             stored=result.stored,
             not_stored_because=result.not_stored_because,
             tokens_saved=saving.tokens,
             cost_saved=saving.cost,
-            seconds_saved=seconds,
+            seconds_saved=trace.seconds_saved,
             alerts=tuple(_drained(self._alerts)),
             audits=tuple(_drained(self._verdicts)),
-            question=lookup.request.question if with_text else None,
+            question=trace.request.question if with_text else None,
         )
 
 

@@ -6,9 +6,9 @@ from cachetools import TTLCache
 
 from semcache_core._runtime.digests import digest
 from semcache_core._runtime.vectors import Vector, distance
-from semcache_core.matching.wording import trim
+from semcache_core.matching.wording import canonical, trim
 from semcache_core.scope import person
-from semcache_core.state.turn import Lookup
+from semcache_core.stats.trace import Trace
 
 _SECONDS, _SAME_SUBJECT = 120, 0.45
 
@@ -19,18 +19,16 @@ class Rephrasing:
             10_000, _SECONDS, clock
         )
 
-    def consider(self, lookup: Lookup, labels: dict[str, str]) -> dict[str, str] | None:
+    def consider(self, trace: Trace, labels: dict[str, str]) -> dict[str, str] | None:
         """The labels of the hit that this request rephrases, if it does."""
-        if (who := person(lookup.names)) is None:
+        if (who := person(trace.names)) is None:
             return None
-        earlier, turn = self._hits.pop(who, None), lookup.turn
-        if not (turn and turn.matcher):
-            return None
-        vector = turn.matcher.embedder.recall(trim(turn.request.question))
+        earlier, question = self._hits.pop(who, None), trace.request.question
+        vector = trace.recall(trim(question)) if trace.recall else None
         if vector is None:
             return None
-        wording = digest(turn.form)
-        if lookup.result.hit:
+        wording = digest(canonical(question))
+        if trace.result.hit:
             self._hits[who] = wording, vector, labels
         if earlier and earlier[0] != wording and distance(earlier[1], vector) <= _SAME_SUBJECT:
             return earlier[2]

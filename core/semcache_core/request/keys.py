@@ -1,0 +1,141 @@
+"""Where in the store a request's answers may be."""
+
+import json
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from semcache_core._runtime.digests import colocated, digest
+from semcache_core.headers import lasting_headers
+from semcache_core.matching.wording import canonical
+from semcache_core.policy import Ruling
+from semcache_core.scope import Names, shard_key
+from semcache_core.types import Request
+
+_PUBLIC = "public:"
+# Parameters that say who asked, and those that change only how an answer travels.
+_LABELS = ("user", "safety_identifier")
+_NO_EFFECT = {*_LABELS, "stream", "stream_options", "timeout", "store", "prompt_cache_key"}
+
+
+@dataclass(frozen=True)
+class History:
+    """One way of counting a request's earlier turns. The first is always the turns as they are."""
+
+    turns: object
+    question: str
+    unseen: tuple[str, ...] = ()  # the asker's texts that it leaves out
+    borrowed: tuple[str, ...] = ()  # other askers' wordings that stand in their place
+    needs_meaning: bool = False
+    needs_self_contained: bool = False
+    read_only: bool = False
+
+    def suits(self, ruling: Ruling) -> bool:
+        if self.needs_self_contained and not ruling.self_contained:
+            return False
+        return ruling.reuse == "meaning" or not self.needs_meaning
+
+
+@dataclass(frozen=True)
+class Space:
+    """Entries that may answer for one another. Every key and vector partition derives from it."""
+
+    id: str
+    history: History
+    scope: str = ""
+    intent: str | None = None
+    private_to_user: bool | None = None  # None if the request names no user
+    published: bool = False
+
+    @property
+    def shared(self) -> bool:
+        """Others own its entries, so a reported one is blocked for this scope, not removed."""
+        return self.published or self.history.read_only
+
+    @property
+    def verbatim_key(self) -> str:
+        return colocated(self.id, "verbatim", self.history.question)
+
+    @property
+    def key(self) -> str:
+        """Where the answer is, unless it fits only its own wording."""
+        if not (self.intent or self.published):
+            return self.verbatim_key
+        return colocated(self.id, "canonical", canonical(self.history.question))
+
+    def wording_key(self, matcher: str) -> str:
+        return colocated(self.id, "wording", canonical(self.history.question), matcher)
+
+    def partition(self, embedder: str, size: int) -> str:
+        return colocated(self.id, embedder, size)
+
+    def suits(self, ruling: Ruling) -> bool:
+        return self.history.suits(ruling) and self.private_to_user in (None, ruling.private_to_user)
+
+
+def askers_in(request: Request) -> list[str]:
+    return [str(label) for name in _LABELS if (label := request.parameters.get(name))]
+
+
+def own_spaces(
+    request: Request, names: Names, histories: Sequence[History], intents: Sequence[str]
+) -> Iterator[Space]:
+    """Every space that the policy could choose, so that one read comes before it has to."""
+    askers = askers_in(request)
+    for history in histories:
+        scope = _scope_digest(request, names, history.turns)
+        for intent in (None, *intents):
+            id_ = colocated(scope, "private", intent)
+            yield Space(id_, history, scope, intent, False if askers else None)
+            if askers:
+                yield Space(colocated(id_, askers), history, scope, intent, True)
+
+
+def published_space(names: Names, question: str) -> Space:
+    """Values count as text, since a file of answers cannot tell 42 from "42"."""
+    texts = {n: sorted(map(str, v)) if isinstance(v, list) else str(v) for n, v in names.items()}
+    return _published(texts, question)
+
+
+def published_spaces(flags: Collection[str], names: Names, question: str) -> list[Space]:
+    """Those that these names may read, the most specific first."""
+    shapes = [json.loads(f.removeprefix(_PUBLIC)) for f in sorted(flags) if f.startswith(_PUBLIC)]
+    spaces = {}
+    for shape in sorted(shapes, key=len, reverse=True):
+        if set(shape) <= names.keys():
+            values = {name: names[name] for name in shape}
+            # Store format 1 kept each value's type.
+            for space in (published_space(values, question), _published(values, question)):
+                spaces[space.id] = space
+    return list(spaces.values())
+
+
+def published_flag(names: Names) -> str:
+    """Tells readers which of their names to look for published answers under."""
+    return _PUBLIC + json.dumps(sorted(names))
+
+
+def match_key(names: Names, asked: str, stored: str) -> str:
+    """Names a pair of questions for these callers, whatever the model or the documents."""
+    return colocated(shard_key(names), "match", sorted([canonical(asked), canonical(stored)]))
+
+
+def _published(names: object, question: str) -> Space:
+    return Space(digest("public", names), History([], question), published=True)
+
+
+def _scope_digest(request: Request, names: Names, history: object) -> str:
+    """All that changes the answer, apart from the question."""
+    settings = {k: v for k, v in request.parameters.items() if k not in _NO_EFFECT}
+    settings["extra_headers"] = lasting_headers(settings.get("extra_headers") or {})
+    return colocated(
+        shard_key(names),
+        request.endpoint,
+        request.model,
+        {k: v for k, v in settings.items() if v is not None},
+        request.system,
+        request.output_schema,
+        request.attachments,
+        history,
+        request.context,
+        request.continuation,
+    )

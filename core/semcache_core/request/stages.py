@@ -1,0 +1,105 @@
+"""The frozen values that the stages of a request hand on, in the order in which they arise."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from semcache_core._runtime.deadline import Deadline
+from semcache_core._runtime.single_flight import Lease
+from semcache_core.error_budget import Case, Decision
+from semcache_core.freshness import Versions
+from semcache_core.hints import Control
+from semcache_core.matching.matcher import Matcher
+from semcache_core.policy import Call, Ruling
+from semcache_core.request.keys import Space
+from semcache_core.state.entries import Entry, Wording
+from semcache_core.stores.contract import Kind
+from semcache_core.types import AlertKind, ArmName, Request, Result
+
+Restore = Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Admitted:
+    """A request whose scope is sound, and which holds nothing that rules the cache out."""
+
+    call: Call
+    sources: Versions
+    control: Control
+    arm: ArmName | None
+    deadline: Deadline
+    kind: Kind
+    restore: Restore  # gives a stored answer the caller's type; if it raises, the entry is corrupt
+    dry_run: bool  # it must leave no trace
+
+
+@dataclass(frozen=True)
+class Fetched(Admitted):
+    """With all that the store holds under its question, read before any model runs."""
+
+    spaces: tuple[Space, ...]
+    entries: Mapping[str, Entry | None]  # by key; None is a corrupt one
+    wordings: Mapping[str, Wording]
+    blocked: frozenset[str]
+    flags: frozenset[str]
+    invalidation_token: str  # from before the answer is made, so that a later invalidation wins
+
+
+@dataclass(frozen=True)
+class Query(Fetched):
+    """With the policy's ruling, which narrows `spaces` to those that may serve it."""
+
+    ruling: Ruling
+    matcher: Matcher | None
+    case: Case | None  # under an error budget
+
+    @property
+    def intent(self) -> str | None:
+        return self.ruling.intent.name if self.ruling.intent else None
+
+    @cached_property
+    def targets(self) -> list[Space]:
+        """Where a fresh answer may go: first with the history as it is, last the most general."""
+        return [space for space in self.spaces if space.intent == self.intent and not space.shared]
+
+
+@dataclass(frozen=True)
+class Found:
+    """What the two tiers made of a query."""
+
+    result: Result
+    entry: Entry | None = None  # of a hit
+    alerts: frozenset[AlertKind] = frozenset()
+    decision: Decision | None = None  # under an error budget
+
+
+@dataclass(frozen=True)
+class Lead:
+    """The right to call the model, while identical requests wait."""
+
+    lease: Lease
+    unclaim: Callable[[], None] | None = None  # releases other processes
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """A finished lookup. After a miss, it is what the answer is stored against."""
+
+    request: Request
+    names: Mapping[str, object]
+    found: Found
+    result: Result  # `found.result`, unless a hit is withheld
+    seconds: float
+    query: Query | None = None  # None if nothing can be stored
+    lead: Lead | None = None
+    audited: bool = False  # a hit that is served, and checked in the background
+    ended: float = field(default_factory=time.monotonic)
+
+    @property
+    def withheld(self) -> Result | None:
+        """A hit that is held back, to compare with a fresh answer."""
+        refreshed = self.query is not None and self.query.control.refresh
+        held = self.found.result.hit and not self.result.hit and not refreshed
+        return self.found.result if held else None
