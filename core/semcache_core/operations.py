@@ -11,10 +11,19 @@ from semcache_core.error_budget.fitting import learn
 from semcache_core.error_budget.progress import progress
 from semcache_core.error_budget.signals import Observation
 from semcache_core.freshness import tags
+from semcache_core.records import (
+    ADOPTED,
+    OFF,
+    SLOTS,
+    Entry,
+    Sample,
+    SampleKind,
+    block_record,
+    off_flag,
+    parsed,
+    sample_tags,
+)
 from semcache_core.scope import checked
-from semcache_core.state.entries import ADOPTED, Entry, block_record, parsed
-from semcache_core.state.samples import SLOTS, Sample, SampleKind, sample_tags
-from semcache_core.state.switch import OFF, off_flag
 from semcache_core.stats.costs import Costs
 from semcache_core.stats.report import LiveReport, LiveStats, live_report
 from semcache_core.stats.stats import summarise

@@ -21,10 +21,10 @@ from semcache_core.matching.models.defaults import default_embedder, default_ver
 from semcache_core.matching.verifiers import Verifier
 from semcache_core.options import Options
 from semcache_core.policy import DEFAULT_INTENT, Call, Intent, Policy, Rules, Ruling, check_size
+from semcache_core.records import DISABLED, off_flags
 from semcache_core.request.keys import askers_in
 from semcache_core.request.stages import Admitted, Fetched, Query, Restore
 from semcache_core.scope import ScopeGuard, person
-from semcache_core.state.switch import DISABLED, off_flags
 from semcache_core.stores.contract import Kind
 from semcache_core.types import ArmName, Bypass, Request, SetupError
 

@@ -14,10 +14,10 @@ from semcache_core._runtime.workers import WorkerPool, enter_cache
 from semcache_core.error_budget import ErrorBudget
 from semcache_core.options import Options
 from semcache_core.policy import spoken
+from semcache_core.records import block_record
 from semcache_core.request.lookup import sample_of
 from semcache_core.request.stages import Lookup
 from semcache_core.request.write import Written
-from semcache_core.state.entries import block_record
 from semcache_core.stats.judges import Judge
 from semcache_core.stats.recorder import Recorder
 from semcache_core.stats.trace import Trace

@@ -15,10 +15,10 @@ from semcache_core._runtime.steps import Steps
 from semcache_core.freshness import tags
 from semcache_core.options import Options
 from semcache_core.policy import MAX_QUESTION_CHARACTERS, is_small_talk
+from semcache_core.records import Entry, parsed
 from semcache_core.request.keys import History
 from semcache_core.request.stages import Admitted, Lookup, Query
 from semcache_core.scope import current_names, shard_key
-from semcache_core.state.entries import Entry, parsed
 from semcache_core.stores.access import Access
 from semcache_core.stores.contract import Record, Write
 from semcache_core.types import Fault, strings_in

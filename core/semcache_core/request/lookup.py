@@ -12,12 +12,20 @@ from semcache_core.freshness import outdated, tags
 from semcache_core.matching.matcher import CANDIDATES, MATCHES
 from semcache_core.matching.wording import canonical, trim
 from semcache_core.policy import MAX_QUESTION_CHARACTERS, offers_tools, takes_up, wants_structure
+from semcache_core.records import (
+    DISABLED,
+    NAME_IN_USE,
+    Entry,
+    Sample,
+    SampleKind,
+    Wording,
+    off_flags,
+    parsed,
+    sample_record,
+)
 from semcache_core.request.admission import Admission
 from semcache_core.request.keys import History, Space, match_key, own_spaces, published_spaces
 from semcache_core.request.stages import Admitted, Fetched, Found, Query
-from semcache_core.state.entries import Entry, Wording, parsed
-from semcache_core.state.samples import Sample, SampleKind, sample_record
-from semcache_core.state.switch import DISABLED, NAME_IN_USE, off_flags
 from semcache_core.stores.access import Access
 from semcache_core.stores.contract import Record, Write
 from semcache_core.types import AlertKind, Bypass, Candidate, Fault, Outcome, Result, strings_in

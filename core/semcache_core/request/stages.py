@@ -13,8 +13,8 @@ from semcache_core.freshness import Versions
 from semcache_core.hints import Control
 from semcache_core.matching.matcher import Matcher
 from semcache_core.policy import Call, Ruling
+from semcache_core.records import Entry, Wording
 from semcache_core.request.keys import Space
-from semcache_core.state.entries import Entry, Wording
 from semcache_core.stores.contract import Kind
 from semcache_core.types import AlertKind, ArmName, Request, Result
 

@@ -26,12 +26,11 @@ from semcache_core.policy import (
     scanned,
     spoken,
 )
+from semcache_core.records import Entry, off_flags, parsed
 from semcache_core.request.admission import Admission
 from semcache_core.request.keys import Space, published_flag, published_space
 from semcache_core.request.stages import Query
 from semcache_core.scope import LABEL, Names, current_names
-from semcache_core.state.entries import Entry, parsed
-from semcache_core.state.switch import off_flags
 from semcache_core.stats import tokens
 from semcache_core.stores.access import Access
 from semcache_core.stores.contract import Record, Write

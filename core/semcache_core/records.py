@@ -1,17 +1,26 @@
-"""What is kept in a store. A change here needs a new store format."""
+"""What the cache keeps in a store: entries, notes and flags. A change needs a new store format."""
 
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from pydantic import BaseModel, JsonValue
 
+from semcache_core._runtime.digests import colocated
 from semcache_core.freshness import tags
-from semcache_core.scope import Value
+from semcache_core.scope import Names, Value, checked
 from semcache_core.stores.contract import Record
 from semcache_core.types import Usage
 
 M = TypeVar("M", bound=BaseModel)
 ADOPTED = tags({"semcache": "adopted"})
 _YEAR = 365 * 86400
+SampleKind = Literal["match", "near miss", "found wrong"]
+SLOTS = 500  # samples of each kind in a shard; a new one takes the place of a random old one
+
+# Flags
+OFF = "off:"
+NAME_IN_USE = "name:"  # followed by a name that requests to this store have carried
+
+DISABLED = "the cache is disabled"
 
 
 class Entry(BaseModel, frozen=True):
@@ -68,3 +77,36 @@ def parsed(kind: type[M], body: bytes | None) -> M | None:
         return None if body is None else kind.model_validate_json(body)
     except ValueError:
         return None
+
+
+class Sample(BaseModel, frozen=True):
+    """A match or a near miss, kept for a person to review."""
+
+    kind: SampleKind
+    a: str  # stored
+    b: str  # asked
+    distance: float
+    reason: str
+    intent: str | None
+    match: str
+    observation: str | None
+
+
+def sample_tags(kind: SampleKind) -> frozenset[str]:
+    return tags({"semcache sample": kind})
+
+
+def sample_record(sample: Sample, entry: Entry, asker: frozenset[str]) -> Record:
+    """It holds text, so it expires and is invalidated with the entry and with its asker's tags."""
+    labels = entry.tags() | asker | sample_tags(sample.kind)
+    key = colocated(sample.match[0], "sample", sample.kind, int(sample.match, 16) % SLOTS)
+    return Record(key, "note", sample.model_dump_json().encode(), labels, entry.expires_at)
+
+
+def off_flag(intent: str | None) -> str:
+    return OFF if intent is None else f"{OFF}{checked({'intent': intent})['intent']}"
+
+
+def off_flags(intent: str | None, names: Names) -> set[str]:
+    """Any of these stops a request of this intent with these names."""
+    return {OFF, f"{OFF}{intent or ''}"}
