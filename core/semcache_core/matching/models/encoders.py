@@ -1,6 +1,7 @@
 """The default models on ONNX Runtime: the published weights, rounded to bytes at load."""
 
 import json
+import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -144,6 +145,8 @@ def load_tokenizer(path: Path) -> Encode:
 
 
 def _load_session(graph: Path, weights: Mapping[str, np.ndarray]) -> Any:
+    # It reports to Microsoft, from a thread that aborts a forked child.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
