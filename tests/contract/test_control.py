@@ -73,10 +73,10 @@ def test_match_exact_serves_only_the_same_bytes(cache):
 
 
 def test_match_meaning_lifts_the_policy_and_nothing_else(cache):
-    stored, asked = "What is my card's annual fee?", "What's the annual fee for my card?"
+    stored, asked = "How much is my monthly bill?", "How much does my monthly bill cost?"
     assert cache.lookup(stored).outcome == "bypass"
     with control(match="meaning", published=True):
-        cache.store(stored, "Cards cost ten euros a year.")
+        cache.store(stored, "Every plan is ten euros a month.")
         assert cache.lookup(asked).outcome == "semantic"
         assert cache.lookup("Is sk-abcdefgh12345678abcdefgh a good key?").outcome == "bypass"
         cache.disable()

@@ -82,9 +82,10 @@ def test_an_answer_that_takes_up_a_dropped_greeting_stays_with_it(cache):
 
 
 @pytest.mark.parametrize("greeted_first", [True, False])
-def test_a_follow_up_that_takes_up_a_replaced_turn_reaches_nobody_else(cache, greeted_first):
+def test_a_follow_up_that_takes_up_a_replaced_turn_reaches_nobody_else(make, greeted_first):
+    cache = make(verifier=lambda stored, asked: True)
     signed, plain = Chat(cache), Chat(cache)
-    openings = [(signed, f"{QUESTION} Thanks, Marisol"), (plain, PARAPHRASE)]
+    openings = [(signed, f"{QUESTION} thanks, marisol"), (plain, PARAPHRASE)]
     results = [chat.say(text) for chat, text in openings[:: 1 if greeted_first else -1]]
     assert results[1].hit
     signed.say(FOLLOW_UP, "About a minute, Marisol.")

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from semcache_core import Policy, Request, SemanticCache, SetupError, scope
+from semcache_core import Policy, Request, SemanticCache, scope
 from tests.helpers import PARAPHRASE, QUESTION, python
 
 
@@ -77,7 +77,7 @@ def test_an_optional_name_may_be_absent_or_replaced(make):
     assert [outcome(cache, user="a"), outcome(cache), outcome(cache)] == ["miss", "miss", "exact"]
     with scope(user="b"):
         assert outcome(cache, user="a") == "exact"
-    with pytest.raises(SetupError, match="both required and optional"):
+    with pytest.raises(ValueError, match="both required and optional"):
         make(require=["user"], optional=["user"])
 
 

@@ -192,6 +192,8 @@ class Reader:
             return _miss(query, DISABLED)
         entries = {entry.key: parsed(Entry, now.bodies.get(entry.key))}
         latest = replace(query, entries=entries, blocked=frozenset(now.bodies), flags=now.flags)
+        if any(entry.key == space.key for space in query.targets):  # stored a moment ago
+            return (yield from self.exact(replace(latest, wordings={})))
         found = yield from self._follow(latest, wording, gone, match.verdict)
         if found.entry and (key := _wording_key(query)):
             body, labels = wording.model_dump_json().encode(), entry.tags() | tags(call.names)
