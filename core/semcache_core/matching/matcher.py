@@ -1,7 +1,7 @@
 """Picks, from the nearest entries, one that asks the same thing."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from semcache_core._runtime.deadline import Deadline
@@ -14,9 +14,11 @@ from semcache_core.types import Candidate
 
 CANDIDATES = 5
 _VERIFICATIONS = 2
+_UNSURE = 0.1  # from this confidence up to the bar, a refusal may be escalated
+_ESCALATION_SECONDS = 5.0  # for a plain function; an LLMJudge has its own timeout
 NEAR, VERIFIED = "within the near distance", "verified as the same question"
-WITHIN_BUDGET = "within the error budget"
-MATCHES = (NEAR, VERIFIED, WITHIN_BUDGET)
+ESCALATED, WITHIN_BUDGET = f"{VERIFIED} on escalation", "within the error budget"
+MATCHES = (NEAR, VERIFIED, ESCALATED, WITHIN_BUDGET)
 _DIFFER = "the questions differ in {}".format
 REVERSALS = tuple(map(_DIFFER, ("opposite words", "who does what to whom")))
 
@@ -28,12 +30,14 @@ class Matcher:
     near: float
     far: float
     confidence: float
+    escalation: Verifier | None = None
 
     @cached_property
     def name(self) -> str:
-        return digest(self.embedder.name, self.verifier.name, self.near, self.far, self.confidence)
+        models = [m.name for m in (self.embedder, self.verifier, self.escalation) if m]
+        return digest(*models, self.near, self.far, self.confidence)
 
-    def judge(
+    def compare(
         self,
         question: str,
         nearest: Sequence[tuple[str, float]],
@@ -42,13 +46,14 @@ class Matcher:
         first_only: bool = False,
     ) -> Steps[list[Candidate]]:
         """Give a verdict on each (question, distance) in turn. A match, if any, is the last."""
-        judged: list[Candidate] = []
+        candidates: list[Candidate] = []
         verifications = 0
         if self.verifier.timeout:
             deadline = Deadline(self.verifier.timeout)
         for stored, distance in nearest:
             if distance > self.far:
-                return [*judged, Candidate(stored, distance, "no stored question is near enough")]
+                too_far = Candidate(stored, distance, "no stored question is near enough")
+                return [*candidates, too_far]
             score = None
             if difference := veto(stored, question):
                 verdict = _DIFFER(difference)
@@ -60,7 +65,30 @@ class Matcher:
                 score = yield from deadline.spend(self.verifier.pool, verify)
                 same = score >= self.confidence
                 verdict = VERIFIED if same else "the verifier found the questions different"
-            judged.append(Candidate(stored, distance, verdict, score))
+            candidates.append(Candidate(stored, distance, verdict, score))
             if verdict in MATCHES or verifications == (1 if first_only else _VERIFICATIONS):
                 break
-        return judged
+        return candidates
+
+    def unsure_of(self, candidates: Sequence[Candidate]) -> Candidate | None:
+        """The one candidate that is worth escalating, where nothing has matched."""
+        if not (self.escalation and candidates) or candidates[-1].verdict in MATCHES:
+            return None
+        best = max(candidates, key=lambda candidate: candidate.confidence or 0)
+        return best if (best.confidence or 0) >= _UNSURE else None
+
+    def escalate(self, stored: str, question: str) -> Steps[bool]:
+        """Ask the user's model, in time that is not taken from the rest of the lookup."""
+        assert self.escalation
+        deadline = Deadline(self.escalation.timeout or _ESCALATION_SECONDS)
+        ask = partial(self.escalation.confidence, stored, question)
+        return (yield from deadline.spend(self.escalation.pool, ask)) >= self.confidence
+
+
+def settled(candidates: list[Candidate], unsure: Candidate, *, same: bool) -> list[Candidate]:
+    """The candidates, with the escalation's verdict. An error budget cannot overturn a no."""
+    place = candidates.index(unsure)
+    if same:
+        return [*candidates[:place], replace(unsure, verdict=ESCALATED)]
+    refused = replace(unsure, verdict="the questions were found different on escalation")
+    return [*candidates[:place], replace(refused, confidence=0.0), *candidates[place + 1 :]]

@@ -26,6 +26,7 @@ Reply with one word: SAME if it would, DIFFERENT if it answers another question 
 the fact that was asked for, or UNSURE.
 
 """
+Compare = Callable[[str, str], object]  # (stored, asked) -> a bool or a confidence
 
 
 class LLMJudge:
@@ -33,7 +34,7 @@ class LLMJudge:
 
     It takes a LangChain or LlamaIndex model, or a function from prompt to text.
 
-    As a verifier, it has `timeout` seconds, on top of the cache's own timeout.
+    As a verifier or for `escalate`, it has `timeout` seconds, on top of the cache's own timeout.
     """
 
     def __init__(self, llm: Any, *, timeout: float = 5.0) -> None:
@@ -63,18 +64,18 @@ class LLMJudge:
 @dataclass(frozen=True)
 class Verifier:
     name: str  # wordings that another verifier accepted are not trusted
-    same: Callable[[str, str], object]
+    same: Compare
     pool: WorkerPool
     timeout: float | None = None
 
     @classmethod
-    def of(cls, source: Callable[[str, str], object]) -> "Verifier":
+    def of(cls, source: Compare, option: str = "verifier") -> "Verifier":
         if not callable(source) or inspect.iscoroutinefunction(source):
             raise SetupError(
-                "verifier must be a synchronous function (stored, asked) that returns a bool or "
-                "a confidence. For a language model, pass LLMJudge(model)."
+                f"{option} must be a synchronous function (stored, asked) that returns a bool "
+                "or a confidence. For a language model, pass LLMJudge(model)."
             )
-        pool = WorkerPool("verifier", 16)
+        pool = WorkerPool("escalation" if option == "escalate" else option, 16)
         if isinstance(source, LLMJudge):
             return cls(source.name, source, pool, source.timeout)
         return cls(name_of(source), source, pool)

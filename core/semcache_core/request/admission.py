@@ -1,7 +1,7 @@
 """The stages that say whether a request is for the cache, and how it may be matched."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from semcache_core.hints import control_of
 from semcache_core.matching.embedders import Embedder
 from semcache_core.matching.matcher import Matcher
 from semcache_core.matching.models.defaults import default_embedder, default_verifier
-from semcache_core.matching.verifiers import Verifier
+from semcache_core.matching.verifiers import Compare, Verifier
 from semcache_core.options import Options
 from semcache_core.policy import DEFAULT_INTENT, Call, Intent, Policy, Rules, Ruling, check_size
 from semcache_core.records import DISABLED, off_flags
@@ -33,11 +33,17 @@ log = logging.getLogger("semcache")
 
 class Admission:
     def __init__(
-        self, options: Options, embedder: Any, verifier: Callable[[str, str], object] | None
+        self,
+        options: Options,
+        embedder: Any,
+        verifier: Compare | None,
+        escalate: Compare | None = None,
     ) -> None:
         self.options = options
         self.guard = ScopeGuard(options.require, options.optional)
-        self.matchers = dict(_matchers(options.policy, embedder, verifier, options.models))
+        self.matchers = dict(
+            _matchers(options.policy, embedder, verifier, escalate, options.models)
+        )
         self.rules = Rules(options.policy, options.models)
 
     def admit(
@@ -128,7 +134,8 @@ def _same(answer: Any) -> Any:
 def _matchers(
     policy: Policy,
     embedder: Any,
-    verifier: Callable[[str, str], object] | None,
+    verifier: Compare | None,
+    escalate: Compare | None,
     folder: Path | None,
 ) -> Iterator[tuple[str, Matcher | None]]:
     """Each intent's matcher, or None if a model is missing. A default loads only if needed."""
@@ -136,6 +143,7 @@ def _matchers(
         return
     own = embedder if isinstance(embedder, Embedder | None) else Embedder(embedder)
     verifying = default_verifier(folder) if verifier is None else Verifier.of(verifier)
+    escalation = None if escalate is None else Verifier.of(escalate, "escalate")
     embedding = own or default_embedder(folder)
     if embedding and policy.embedder not in (None, embedding.name, embedding.declared_name):
         raise SetupError(
@@ -153,5 +161,5 @@ def _matchers(
             near, far = policy.distances(intent)
             far = next(limit for limit in (far, embedding.far, 2.0) if limit is not None)
             confidence = intent.confidence or policy.confidence
-            matcher = Matcher(embedding, verifying, near, far, confidence)
+            matcher = Matcher(embedding, verifying, near, far, confidence, escalation)
         yield intent.name, matcher

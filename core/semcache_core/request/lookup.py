@@ -5,11 +5,12 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from semcache_core._runtime.digests import colocated
 from semcache_core._runtime.memo import Memo
 from semcache_core._runtime.steps import Steps
 from semcache_core.error_budget import NEIGHBOURS, Decision, ErrorBudget
 from semcache_core.freshness import outdated, tags
-from semcache_core.matching.matcher import CANDIDATES, MATCHES
+from semcache_core.matching.matcher import CANDIDATES, MATCHES, Matcher, settled
 from semcache_core.matching.wording import canonical, trim
 from semcache_core.policy import MAX_QUESTION_CHARACTERS, offers_tools, takes_up, wants_structure
 from semcache_core.records import (
@@ -35,6 +36,7 @@ _CORRUPT = "the stored entry is corrupt"
 _FOREIGN = "the store returned an entry of another scope"
 _STALE = "a source has another version"
 _WITHHELD = "a published answer fits, but the call is not marked with control(published=True)"
+_VERDICT_SECONDS = 30 * 86_400
 _ALERTS: dict[str, AlertKind] = {_FOREIGN: "wrong_scope", _STALE: "stale_source"}
 
 
@@ -132,9 +134,12 @@ class Reader:
                 near.append((entry, neighbour.distance))
 
         questions = [(entry.question, distance) for entry, distance in near]
-        candidates = yield from matcher.judge(
+        candidates = yield from matcher.compare(
             question, questions, query.deadline, first_only=query.case is not None
         )
+        if unsure := matcher.unsure_of(candidates):
+            same = yield from self._escalate(query, matcher, unsure.question)
+            candidates = settled(candidates, unsure, same=same)
         decision = None
         if query.case:
             answers = [(entry.text, distance) for entry, distance in near]
@@ -156,6 +161,19 @@ class Reader:
         result = replace(found.result, distance=best.distance, candidates=tuple(candidates))
         alerts = found.alerts | (passed_over.alerts if passed_over else frozenset())
         return _decided(Found(result, found.entry, alerts), decision)
+
+    def _escalate(self, query: Query, matcher: Matcher, stored: str) -> Steps[bool]:
+        """A verdict is about two questions and holds no text, so it outlives their entries."""
+        names, asked = query.call.names, query.call.request.question
+        assert matcher.escalation
+        pair = match_key(names, asked, stored)
+        key = colocated(pair, "verdict", matcher.escalation.name, matcher.confidence)
+        if known := (yield from self._access.read([key], query.deadline)).bodies.get(key):
+            return known == b"same"
+        same = yield from matcher.escalate(stored, asked)
+        body, expiry = b"same" if same else b"different", self._clock() + _VERDICT_SECONDS
+        self._keep(query, Record(key, "note", body, tags(names), expiry))
+        return same
 
     def _obey(self, admitted: Admitted, flags: frozenset[str]) -> Steps[None]:
         """Keep the rule on names in every process on the store, and heed the kill switch."""
