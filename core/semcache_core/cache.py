@@ -59,6 +59,7 @@ class SemanticCache(Operations):
         namespace: str | None = None,
         embedder: Any = None,
         verifier: Callable[[str, str], object] | None = None,
+        escalate: Callable[[str, str], object] | None = None,
         models: str | os.PathLike[str] | None = None,
         prices: Mapping[str, Price] | None = None,
         on_event: Callable[[Event], object] | None = None,
@@ -100,7 +101,7 @@ class SemanticCache(Operations):
         super().__init__(
             open_store(url, namespace=namespace, max_entries=max_entries, clock=clock), clock
         )
-        self._admission = Admission(options, embedder, verifier)
+        self._admission = Admission(options, embedder, verifier, escalate)
         load_vocabularies()
         if error_budget or any(intent.error_budget for intent in policy.intents):
             default_judge(options.models)
