@@ -11,7 +11,7 @@ from langchain_core.globals import set_llm_cache
 from semcache_core import SemanticCache
 from stand_ins.openai_server import OpenAIServer
 from stand_ins.redis_fleets import behind_sentinel, redis_cluster
-from stand_ins.redis_server import NoRedis, redis_with_search, searching
+from stand_ins.redis_server import NoRedis, Server, conda_forge_server, redis_with_search, searching
 from tests.helpers import Clock, unavailable
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -78,6 +78,16 @@ def server(redis_url):
     """A Redis of this test's own, to break."""
     with searching() as server:
         yield server
+
+
+@pytest.fixture
+def valkey():
+    """A server without search."""
+    try:
+        with Server(conda_forge_server("valkey-server"), "--save", "") as server:
+            yield server
+    except NoRedis as error:
+        unavailable(error)
 
 
 @pytest.fixture

@@ -1,8 +1,9 @@
 """What an operator does to a store. None of it needs a model."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import islice
 from typing import Self, TypeVar
 
 from pydantic import BaseModel
@@ -28,12 +29,11 @@ from semcache_core.stats.costs import Costs
 from semcache_core.stats.report import LiveReport, LiveStats, live_report
 from semcache_core.stats.stats import summarise
 from semcache_core.stats.tally import Tally
-from semcache_core.stores.contract import Store, Write
+from semcache_core.stores.contract import Record, Store, Write
 from semcache_core.stores.queue import settle
 from semcache_core.types import SetupError, StoreError
 
 M = TypeVar("M", bound=BaseModel)
-_MOST_ADOPTED = 10_000
 
 
 class Operations:
@@ -52,7 +52,7 @@ class Operations:
             tagged = _tags(conditions)
             adopted = []
             with suppress(Exception):  # a server that is down keeps the removal from no other
-                adopted = _parsed(Entry, self._store.scan("entry", tagged | ADOPTED, _MOST_ADOPTED))
+                adopted = _parsed(Entry, self._store.scan("entry", tagged | ADOPTED))
             removed = self._store.remove(tagged)
             for entry in adopted if "source" in conditions else ():
                 self._store.remove(tags({"entry_id": entry.id}))  # its older notes
@@ -94,12 +94,12 @@ class Operations:
     def entries(self, limit: int = 100, /, **conditions: object) -> list[Entry]:
         """Entries that meet the conditions, which are `invalidate`'s."""
         with reaching_store():
-            found = _parsed(Entry, self._store.scan("entry", _tags(conditions), limit))
+            found = _parsed(Entry, islice(self._store.scan("entry", _tags(conditions)), limit))
         return sorted(found, key=lambda entry: -entry.created_at)
 
     def samples(self, kind: SampleKind) -> list[Sample]:
         with reaching_store():
-            return _parsed(Sample, self._store.scan("note", sample_tags(kind), SLOTS))
+            return _parsed(Sample, islice(self._store.scan("note", sample_tags(kind)), SLOTS))
 
     def stats(self) -> LiveStats:
         """The figures of every process on this store."""
@@ -118,7 +118,7 @@ class Operations:
     def reset_stats(self) -> None:
         self._tally.flush()
         with reaching_store("reset_stats"):
-            self._store.reset_counts()
+            self._store.remove_counts()
 
     def close(self) -> None:
         self._tally.flush()
@@ -152,5 +152,5 @@ def _tags(conditions: Mapping[str, object]) -> frozenset[str]:
     return tags(values)
 
 
-def _parsed(kind: type[M], bodies: list[bytes]) -> list[M]:
-    return [record for body in bodies if (record := parsed(kind, body))]
+def _parsed(kind: type[M], records: Iterable[Record]) -> list[M]:
+    return [found for record in records if (found := parsed(kind, record.body))]

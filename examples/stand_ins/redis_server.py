@@ -17,7 +17,7 @@ from typing import Any, Self
 import redis
 
 VARIABLE = "SEMCACHE_TEST_REDIS"  # a redis-server program, or the URL of a running server
-_VERSION = "8.8.0"
+_VERSIONS = {"redis-server": "8.8.0", "valkey-server": "9.1.0"}
 
 
 class NoRedis(RuntimeError):
@@ -32,12 +32,13 @@ class Server:
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         self._folder = tempfile.TemporaryDirectory()
+        self.folder = Path(self._folder.name)
         self._command = [*command, "--port", str(self.port), "--bind", "127.0.0.1"]
 
     def start(self) -> None:
         try:
             self.process = subprocess.Popen(
-                self._command, cwd=self._folder.name, stdout=subprocess.DEVNULL
+                self._command, cwd=self.folder, stdout=subprocess.DEVNULL
             )
         except OSError as error:
             raise NoRedis(error) from error
@@ -87,17 +88,17 @@ def search_command() -> tuple[str, ...]:
     return (program,) if built_in else (program, "--loadmodule", _search_module())
 
 
-def conda_forge_server() -> str:
+def conda_forge_server(name: str = "redis-server") -> str:
     """Install conda-forge's build into the environment, once."""
-    prefix = Path(sys.prefix) / f"redis-{_VERSION}"
-    program = prefix / "bin/redis-server"
+    prefix = Path(sys.prefix) / f"{name.removesuffix('-server')}-{_VERSIONS[name]}"
+    program = prefix / "bin" / name
 
     async def install() -> None:
         import rattler
 
         packages = await rattler.solve(
             ["conda-forge"],
-            [f"redis-server=={_VERSION}"],
+            [f"{name}=={_VERSIONS[name]}"],
             virtual_packages=rattler.VirtualPackage.detect(),
         )
         await rattler.install(packages, prefix, show_progress=False)

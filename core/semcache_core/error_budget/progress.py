@@ -1,6 +1,7 @@
 """What each learner has come to, for `stats` and the report."""
 
 from dataclasses import dataclass
+from itertools import islice
 
 from semcache_core.error_budget.drift import ALARM
 from semcache_core.error_budget.evidence import EVIDENCE_TAGS, Step, read_evidence
@@ -33,6 +34,7 @@ def progress(store: Store) -> list[Progress]:
             len(e.rule.generic),
             e.curve,
         )
-        for e in filter(None, map(read_evidence, store.scan("note", EVIDENCE_TAGS, _MOST_LISTED)))
+        for record in islice(store.scan("note", EVIDENCE_TAGS), _MOST_LISTED)
+        if (e := read_evidence(record.body))
     ]
     return sorted(found, key=lambda one: -one.estimate.labels)

@@ -1,171 +1,312 @@
-"""Spreads records over shards, by the first character of their keys."""
+"""The store's contract, as jobs for the shards."""
 
+import json
 import logging
-import string
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
+import math
+import random
+import re
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import cycle
+from operator import itemgetter
 from typing import Any
 
 import redis
 from redis.exceptions import RedisClusterException
 
 from semcache_core._runtime.vectors import Vector
-from semcache_core.stores.contract import Kind, Neighbour, Snapshot, Write
-from semcache_core.stores.redis.connection import check_server, connect, text
-from semcache_core.stores.redis.shard import Shard
+from semcache_core.stores.contract import (
+    REMOVALS_REMEMBERED,
+    Kind,
+    Neighbour,
+    Record,
+    Snapshot,
+    Store,
+    Write,
+)
+from semcache_core.stores.formats import FORMAT
+from semcache_core.stores.redis.search import index_names
+from semcache_core.stores.redis.server import Server, check_database, connect, literal, text
+from semcache_core.stores.redis.shards import SHARDS, Job, Shards, grouped, paged, record_of
 from semcache_core.types import SetupError
 
 log = logging.getLogger("semcache")
-_HOMES = string.hexdigits[:16]
+_shard_of = itemgetter(0)
+_TIDY_EVERY, _TIDY_SAMPLE = 32, 128  # so at most about a quarter of an index is of evicted records
+_MOST_PROPOSED = 1000
+_NO_SEARCH = (
+    "This Redis has no vector search. Run Redis 8 or Redis Stack, for example "
+    '`docker run -p 6379:6379 redis:8`, or use a file: SemanticCache("answers.db"). '
+    "A cache with policy=Policy.exact() needs no search."
+)
 
 
-class RedisStore:
+class RedisStore(Store):
     concurrency = 16
     shared = True
 
     def __init__(
-        self, server: object, namespace: str, clock: Callable[[], float], *, create: bool
+        self,
+        server: object,
+        namespace: str,
+        clock: Callable[[], float],
+        *,
+        create: bool,
+        vectors: bool,
     ) -> None:
         if not isinstance(server, str | redis.Redis | redis.RedisCluster):
             raise SetupError(
-                "Name the store by a URL or a file, or pass a synchronous redis.Redis or "
-                "redis.RedisCluster. Async requests use it from worker threads."
+                "Name the store by a URL or a file, or pass a Store, or a synchronous redis.Redis "
+                "or redis.RedisCluster. Async requests use it from worker threads."
             )
         self._server, self._namespace, self._clock = server, namespace, clock
-        self._connected: list[Shard] = []
+        self._connected: Shards | None = None
+        self._turns = cycle(random.sample(SHARDS, len(SHARDS)))
         try:
-            self._check(create)
+            check_database(node := self._shards.node("0"))
+            if vectors and index_names(node) is None:
+                raise SetupError(_NO_SEARCH)
+            if not create:
+                self._check_namespace()
+            self._on_every_server(lambda shards: None)
         except redis.AuthenticationError as error:
             raise SetupError("Redis refused the login. Use redis://user:password@host.") from error
         except (redis.RedisError, RedisClusterException) as error:
             log.warning("SemCache: Redis cannot be used (%s); requests miss until it can.", error)
 
     def part_of(self, key: str) -> str:
-        return key[0] if len(self._connected) > 1 else ""
+        return key[0] if self._connected and self._connected.clustered else ""
 
     def read(self, keys: Sequence[str]) -> Snapshot:
-        groups = self._by_shard(keys) or {self._shards[0]: []}
-        first, *others = (shard.read(own) for shard, own in groups.items())
-        for other in others:
-            first = replace(first, bodies=first.bodies | other.bodies)
-        return first
+        return self._shards.read(grouped(keys, _shard_of) or {"0": []})
 
     def nearest(self, partitions: Sequence[str], vector: Vector, count: int) -> list[Neighbour]:
-        groups = self._by_shard(partitions).items()
-        found = [n for shard, own in groups for n in shard.indexes.nearest(own, vector, count)]
-        return sorted(found, key=lambda neighbour: neighbour.distance)[:count]
+        shards, asked = self._shards, count
+        searches = grouped(partitions, lambda partition: shards.searches[partition[0]])
+        while True:
+            proposed: dict[str, float] = {}
+            for search, own in searches.items():
+                proposed |= search.nearest(shards.node(own[0][0]), own, vector, asked)
+            keys = sorted(proposed, key=proposed.__getitem__)
+            bodies = self.read(keys).bodies if keys else {}
+            # Records that were set aside may have crowded out live ones.
+            if len(bodies) >= count or len(keys) < asked or asked >= _MOST_PROPOSED:
+                return [Neighbour(bodies[k], proposed[k]) for k in keys if k in bodies][:count]
+            asked = min(8 * asked, _MOST_PROPOSED)
+
+    def scan(
+        self, kind: Kind, tags: Collection[str] = (), *, set_aside: bool = False
+    ) -> Iterator[Record]:
+        met: set[str] = set()  # a record that is written again moves in the index
+        for found in self._find(SHARDS, [tags], kind):
+            for shard, ids in found.items():
+                job = Job(shard, "fetch", {"set_aside": set_aside}, self._record_keys(ids))
+                for id_, labels, flat in self._shards.run(job):
+                    fields = dict(zip(flat[::2], flat[1::2], strict=True))
+                    record = record_of(_key_in(text(id_)), text(labels), fields)
+                    live = record.expires_at > self._clock() and record.key not in met
+                    if live and record.kind == kind and record.tags.issuperset(tags):
+                        met.add(record.key)
+                        yield record
 
     def write(self, writes: Sequence[Write]) -> list[bool]:
-        homes = [self._shard(write.record.key) for write in writes]
-        taken = {
-            shard: iter(
-                shard.write([w for w, at in zip(writes, homes, strict=True) if at is shard])
-            )
-            for shard in set(homes)
-        }
-        return [next(taken[shard]) for shard in homes]
+        taken = self._shards.run_all(list(map(self._shards.writing, writes)))
+        self._tidy({w.record.key[0] for w in writes if random.random() * _TIDY_EVERY < 1})
+        return list(map(bool, taken))
 
-    def remove(self, tags: Collection[str]) -> int:
-        return sum(self._on_every_shard(lambda shard: shard.remove(tags)))
+    def remove(self, *selections: Collection[str], keys: Collection[str] = ()) -> int:
+        logged = [",".join(tags) for tags in selections[-REMOVALS_REMEMBERED:]] or ["nothing"]
+        given = {"selections": logged, "remembered": REMOVALS_REMEMBERED}
+        named, removed = grouped(keys, _shard_of), []
+
+        def remove(shards: list[str]) -> None:
+            server = Server(self._shards.node(shards[0]))
+            self._run_on(shards, "log", {**given, "durable": server.durable})
+            for page in paged(selections):
+                pages = 2
+                while pages > 1:  # between two pages, a record may be rewritten to an earlier one
+                    deleted = [self._delete(found) for found in self._find(shards, page)]
+                    removed.extend(deleted)
+                    pages = len(deleted) if any(deleted) else 0
+            for shard in shards:
+                for own in paged(named.get(shard, ())):
+                    removed.append(
+                        self._shards.run(Job(shard, "delete", {}, self._record_keys(own)))
+                    )
+            server.confirm(self._shards.key(shards[0], "format"), FORMAT, on_disk=True)
+
+        self._on_every_server(remove)
+        return sum(removed)
 
     def set_flags(self, add: Collection[str] = (), drop: Collection[str] = ()) -> None:
-        self._on_every_shard(lambda shard: shard.set_flags(add, drop))
+        # Dropping nothing counts too: the flag may be lost, and a process about to put it back.
+        now = time.time_ns() // 10**6 if drop or not add else False
+
+        def set_flags(shards: list[str]) -> None:
+            self._run_on(shards, "flag", {"add": list(add), "drop": list(drop), "now": now})
+            server = Server(self._shards.node(shards[0]))
+            server.confirm(self._shards.key(shards[0], "format"), FORMAT, on_disk=False)
+
+        self._on_every_server(set_flags)
 
     def claim(self, key: str, holder: str, seconds: float) -> str:
-        return self._shard(key).claim(key, holder, seconds)
+        given = {"holder": holder, "life": round(seconds * 1000)}
+        claim = self._shards.key(key[0], f"claim:{key}")
+        return text(self._shards.run(Job(key[0], "claim", given, [claim])))
 
     def count(self) -> int:
-        return sum(shard.indexes.count() for shard in self._shards)
+        return sum(served for served, _ in self._run_on(SHARDS, "count"))
 
-    def scan(self, kind: Kind, tags: Collection[str], limit: int) -> list[bytes]:
-        found: list[bytes] = []
-        for shard in self._shards:
-            if len(found) < limit:
-                found += shard.indexes.bodies(kind, tags, limit - len(found))
-        return found
+    def restore(self) -> int:
+        restored: list[int] = []
+        self._on_every_server(lambda shards: restored.extend(self._run_on(shards, "restore")))
+        return sum(restored)
 
-    def add_counts(self, amounts: Mapping[str, float]) -> None:
-        together = self._client.pipeline()
+    def add_counts(
+        self, amounts: Mapping[str, float], period: str = "", expires_at: float | None = None
+    ) -> None:
+        if not period:  # counts come with any traffic, even if nothing is stored
+            self._tidy([next(self._turns)])
+        together, key = self._shards.client.pipeline(), self._counts_key(period)
         for name, amount in amounts.items():
-            together.hincrbyfloat(self._counts, name, amount)
+            together.hincrbyfloat(key, name, amount)
+        if expires_at is not None:
+            together.pexpire(key, math.ceil((expires_at - self._clock()) * 1000))
         together.execute()
 
-    def counts(self) -> dict[str, float]:
-        return {
-            text(name): float(n) for name, n in self._client.hscan_iter(self._counts, count=1000)
-        }
+    def counts(self, periods: Collection[str] = ("",)) -> dict[str, float]:
+        keys = [*map(self._counts_key, periods), *[self._old_counts_key] * ("" in periods)]
+        total: Counter[str] = Counter()
+        for key in keys:
+            found = self._shards.client.hscan_iter(key, count=1000)
+            total.update({text(name): float(amount) for name, amount in found})  # type: ignore[misc]
+        return dict(total)
 
-    def reset_counts(self) -> None:
-        self._client.unlink(self._counts)
+    def remove_counts(self, prefix: str = "") -> None:
+        client = self._shards.client
+        periods = self._shards.node("0").scan_iter(f"{literal(self._counts_key(''))}*", count=5000)
+        for key in [*periods, self._old_counts_key]:
+            for page in paged(client.hscan_iter(key, f"{literal(prefix)}*", count=1000)):
+                client.hdel(key, *(name for name, _ in page))
+
+    def purge(self) -> None:
+        client = self._shards.client
+        # A record whose index was evicted is never served, but no removal finds it.
+        pattern = f"{literal(self._namespace)}:records:{{?}}:*"
+        for page in paged(_key_in(text(key)) for key in client.scan_iter(pattern, count=5000)):
+            self._shards.run_all(
+                [
+                    Job(shard, "delete", {"only_dead": True}, self._record_keys(keys))
+                    for shard, keys in grouped(page, _shard_of).items()
+                ]
+            )
+        self.set_flags(add=self.read([]).flags)  # waits for the replicas
+        nodes = (
+            map(client.get_redis_connection, client.get_nodes())
+            if self._shards.clustered
+            else [client]
+        )
+        for node in nodes:
+            Server(node).rewrite_files()
 
     def hazards(self) -> list[str]:
-        server, found = self._shards[0].node().info(), []
-        if (policy := server.get("maxmemory_policy", "")).startswith("allkeys"):
-            found += [f"maxmemory-policy {policy} may evict the kill switch. Use volatile-lru."]
-        if server.get("rdb_saves") and not server.get("aof_enabled"):
+        found = []
+        policy = Server(self._shards.node("0")).info.get("maxmemory_policy", "")
+        if policy.startswith("allkeys"):
             found += [
-                "A crash would bring back a snapshot, with entries invalidated since. "
-                'Set appendonly yes, or save "".'
+                f"maxmemory-policy {policy} may evict the kill switch, published answers and "
+                "blocked matches. Use volatile-lru."
+            ]
+        if aside := sum(aside for _, aside in self._run_on(SHARDS, "count")):
+            found += [
+                f"{aside:,} entries were set aside after a restart or failover. Repeat any recent "
+                "invalidations, then run `semcache restore`; or let them expire."
             ]
         return found
 
     def close(self) -> None:
         if isinstance(self._server, str) and self._connected:
-            self._client.close()
+            self._connected.client.close()
 
     @property
-    def _shards(self) -> list[Shard]:
+    def _shards(self) -> Shards:
         """Connected at first use, since only a server that is up can say if it is a cluster."""
         if not self._connected:
             client = connect(self._server) if isinstance(self._server, str) else self._server
-            names = [self._namespace]
-            if isinstance(client, redis.RedisCluster):
-                names = [f"{self._namespace}:{{{home}}}" for home in _HOMES]
-            self._connected = self._connected or [Shard(client, n, self._clock) for n in names]
+            self._connected = self._connected or Shards(client, self._namespace, self._clock)
         return self._connected
 
-    @property
-    def _client(self) -> Any:
-        return self._shards[0].client
+    def _counts_key(self, period: str) -> str:
+        return self._shards.key("0", f"counts:{period}" if period else "counts")
 
     @property
-    def _counts(self) -> str:
-        return f"{self._shards[0].name}:counts"
+    def _old_counts_key(self) -> str:
+        """Format 1's stay where they are, since no move between slots is atomic."""
+        return f"{self._namespace}:counts"
 
-    def _shard(self, key: str) -> Shard:
-        return self._shards[_HOMES.index(key[0]) % len(self._shards)]
+    def _record_keys(self, ids: Iterable[str]) -> list[str]:
+        return [self._shards.record_key(_key_in(id_)) for id_ in ids]
 
-    def _by_shard(self, keys: Iterable[str]) -> dict[Shard, list[str]]:
-        groups = defaultdict(list)
-        for key in keys:
-            groups[self._shard(key)].append(key)
-        return groups
+    def _run_on(
+        self, shards: Iterable[str], job: str, given: Mapping[str, object] = {}
+    ) -> list[Any]:
+        return self._shards.run_all([Job(shard, job, given) for shard in shards])
 
-    def _on_every_shard(self, change: Callable[[Shard], Any]) -> list[Any]:
+    def _on_every_server(self, change: Callable[[list[str]], object]) -> None:
         """A server that is down keeps the change from no other."""
-        results, failures = [], {}
-        for shard in self._shards:
-            if (node := shard.node()) not in failures:
-                try:
-                    shard.read([])  # restores first what the server may have lost
-                    results.append(change(shard))
-                except Exception as error:
-                    failures[node] = error
+        failures = []
+        for shards in self._shards.by_server():
+            try:
+                self._shards.read({shards[0]: []})  # finds the server that holds them now
+                for own in grouped(shards, self._shards.node).values():
+                    change(own)
+                self._shards.read(dict.fromkeys(shards, ()))  # so that a loss of it is noticed
+            except Exception as error:
+                failures.append(error)
         if failures:
-            raise next(iter(failures.values()))
-        return results
+            raise failures[0]
 
-    def _check(self, create: bool) -> None:
-        node = self._shards[0].node()
-        check_server(node)
-        if not create:
-            names = map(text, node.execute_command("FT._LIST"))
-            used = sorted({name.partition(":")[0] for name in names if name.endswith(":tags")})
-            if used and self._namespace not in used:
-                raise SetupError(
-                    f"No cache uses the namespace {self._namespace}. There are: {', '.join(used)}."
-                )
-        for shard in self._shards:
-            shard.read([])
-            shard.indexes.of(None)
+    def _find(
+        self, shards: Iterable[str], selections: Sequence[Collection[str]], kind: Kind | None = None
+    ) -> Iterator[dict[str, list[str]]]:
+        """Pages of the selected records' ids, by shard."""
+        left = {shard: [{"tags": list(tags)} for tags in selections] for shard in shards}
+        while left:
+            jobs = [
+                Job(s, "find", {"searches": own, "kind": kind or False}) for s, own in left.items()
+            ]
+            replies = dict(zip(left, self._shards.run_all(jobs), strict=True))
+            yield {shard: list(map(text, ids)) for shard, (ids, _) in replies.items() if ids}
+            left = {s: own for s, (_, rest) in replies.items() if (own := json.loads(rest))}
+
+    def _delete(self, ids: Mapping[str, list[str]], *, only_dead: bool = False) -> int:
+        jobs = [
+            Job(shard, "delete", {"ids": own, "only_dead": only_dead}, self._record_keys(own))
+            for shard, own in ids.items()
+        ]
+        return sum(self._shards.run_all(jobs))
+
+    def _tidy(self, shards: Collection[str]) -> None:
+        """Take expired and evicted records out of the index."""
+        suspects = self._run_on(shards, "suspects", {"sample": _TIDY_SAMPLE})
+        found = zip(shards, suspects, strict=True)
+        self._delete(
+            {shard: list(set(map(text, ids))) for shard, ids in found if ids}, only_dead=True
+        )
+
+    def _check_namespace(self) -> None:
+        client = self._shards.client
+        if client.exists(self._shards.key("0", "format")) or client.exists(
+            f"{self._namespace}:format"
+        ):
+            return
+        keys = map(text, client.scan_iter("*:format", count=5000))
+        if used := sorted({re.sub(r"(:\{.\})?:format$", "", key) for key in keys}):
+            raise SetupError(
+                f"No cache uses the namespace {self._namespace}. There are: {', '.join(used)}."
+            )
+
+
+def _key_in(id_: str) -> str:
+    return id_.rpartition(":")[2]

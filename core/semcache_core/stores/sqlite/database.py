@@ -6,16 +6,25 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from semcache_core._runtime.forks import at_fork
-from semcache_core.stores.contract import FORMAT, check_format
+from semcache_core.stores.contract import Record
+from semcache_core.stores.formats import FORMAT, check_format, upgraded
 from semcache_core.types import SetupError
 
 log = logging.getLogger("semcache")
 _APPLICATION_ID = int.from_bytes(b"SemC")
 _LOCK_SECONDS = 5  # requests stop waiting much sooner; an invalidation waits it out
+_LOG_BYTES = 4 << 20  # SQLite's own mark for a checkpoint
+_SETTINGS = (
+    "synchronous = NORMAL",
+    "foreign_keys = ON",
+    "secure_delete = ON",
+    "wal_autocheckpoint = 0",
+    f"journal_size_limit = {_LOG_BYTES}",
+)
 _channels: weakref.WeakSet["_Channel"] = weakref.WeakSet()
 _paused: list["_Channel"] = []
 _forking = threading.Lock()
@@ -25,6 +34,7 @@ class Database:
     def __init__(self, path: Path | None) -> None:
         if path and not path.parent.is_dir():
             raise SetupError(f"The folder {path.parent} does not exist. Create it first.")
+        self._path = path
         self._writing = _Channel(path)
         # Its own, so that a write which waits for another process holds up no read.
         self._reading = _Channel(path) if path else self._writing
@@ -48,6 +58,8 @@ class Database:
             with channel.connection() as connection:
                 connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
                 yield connection
+            if write:
+                self._checkpoint(connection)
         except sqlite3.OperationalError as error:
             if error.sqlite_errorname.startswith("SQLITE_READONLY"):
                 channel.disconnect()  # it would stay read-only after the file is mended
@@ -68,6 +80,18 @@ class Database:
         for channel in (self._reading, self._writing):
             with channel.lock:
                 channel.close()
+
+    def _checkpoint(self, writer: sqlite3.Connection) -> None:
+        """Move a long write-ahead log into the file, while holding the lock that writers need.
+
+        SQLite's automatic checkpoint holds no such lock, and before 3.51.3 a commit by another
+        process at that instant could corrupt the file.
+        """
+        with suppress(OSError, sqlite3.OperationalError):  # the next write tries again
+            if self._path and Path(f"{self._path.resolve()}-wal").stat().st_size > _LOG_BYTES:
+                with writer, closing(sqlite3.connect(self._path)) as other:
+                    writer.execute("BEGIN IMMEDIATE")
+                    other.execute("PRAGMA wal_checkpoint(PASSIVE)")
 
 
 class _Channel:
@@ -103,10 +127,14 @@ def _connect(path: Path | None) -> sqlite3.Connection:
         path or ":memory:", _LOCK_SECONDS, isolation_level=None, check_same_thread=False
     )
     try:
+        for setting in _SETTINGS:
+            connection.execute(f"PRAGMA {setting}")
         if not occupied:
             _create(connection)
         if _pragma(connection, "application_id") != _APPLICATION_ID:
             raise SetupError(f"{path} is not a SemCache store. Name a new file.")
+        if _pragma(connection, "user_version") == 1:
+            _migrate(connection)
         check_format(_pragma(connection, "user_version"), str(path))
     except BaseException:
         connection.close()
@@ -114,21 +142,52 @@ def _connect(path: Path | None) -> sqlite3.Connection:
     # This does not wait for locks, and whoever holds one is making the same switch.
     with suppress(sqlite3.OperationalError):
         connection.execute("PRAGMA journal_mode = WAL")
-    for setting in ("synchronous = NORMAL", "foreign_keys = ON", "secure_delete = ON"):
-        connection.execute(f"PRAGMA {setting}")
     return connection
 
 
-def _create(connection: sqlite3.Connection) -> None:
-    with connection:
-        connection.execute("BEGIN IMMEDIATE")
-        if _pragma(connection, "schema_version"):
+def _create(db: sqlite3.Connection) -> None:
+    with db:
+        db.execute("BEGIN IMMEDIATE")
+        if not _pragma(db, "schema_version"):
+            _build(db)
+
+
+def _migrate(db: sqlite3.Connection) -> None:
+    """From format 1, in one transaction."""
+    with db:
+        db.execute("BEGIN IMMEDIATE")
+        if _pragma(db, "user_version") != 1:  # another process was first
             return
-        # `executescript` would commit first, and let two processes create the tables.
-        for statement in Path(__file__).with_name("schema.sql").read_text("utf-8").split("\n\n"):
-            connection.execute(statement)
-        connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-        connection.execute(f"PRAGMA user_version = {FORMAT}")
+        # Without `removals`, a process of the old version misses, and its invalidations raise.
+        for part in (
+            "TABLE removals",
+            "TABLE sizes",
+            "INDEX by_use",
+            "TRIGGER grow",
+            "TRIGGER shrink",
+        ):
+            db.execute(f"DROP {part}")
+        db.execute("ALTER TABLE records ADD COLUMN pinned INTEGER NOT NULL DEFAULT 0")
+        db.execute("ALTER TABLE counts RENAME TO old_counts")
+        for id_, kind, body in db.execute("SELECT id, kind, CAST(body AS BLOB) FROM records"):
+            record, flags = upgraded(Record("", kind, body, frozenset(), 0))
+            db.executemany("INSERT OR IGNORE INTO flags VALUES (?)", [(flag,) for flag in flags])
+            db.executemany(
+                "INSERT OR IGNORE INTO tags VALUES (?, ?)", [(t, id_) for t in record.tags]
+            )
+            if record.pinned:
+                db.execute("UPDATE records SET pinned = 1 WHERE id = ?", [id_])
+        _build(db)
+        db.execute("INSERT INTO counts SELECT '', name, amount, NULL FROM old_counts")
+        db.execute("DROP TABLE old_counts")
+
+
+def _build(db: sqlite3.Connection) -> None:
+    # `executescript` would commit first, and let two processes create the tables.
+    for statement in Path(__file__).with_name("schema.sql").read_text("utf-8").split("\n\n"):
+        db.execute(statement)
+    db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+    db.execute(f"PRAGMA user_version = {FORMAT}")
 
 
 def _pragma(connection: sqlite3.Connection, name: str) -> int:
