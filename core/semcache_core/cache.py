@@ -99,7 +99,14 @@ class SemanticCache(Operations):
         policy = options.policy
         auditor = Judge(judge, options.models)
         super().__init__(
-            open_store(url, namespace=namespace, max_entries=max_entries, clock=clock), clock
+            open_store(
+                url,
+                namespace=namespace,
+                max_entries=max_entries,
+                clock=clock,
+                vectors=policy.matches_by_meaning,
+            ),
+            clock,
         )
         self._admission = Admission(options, embedder, verifier, escalate)
         load_vocabularies()

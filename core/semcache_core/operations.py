@@ -29,8 +29,8 @@ from semcache_core.stats.costs import Costs
 from semcache_core.stats.report import LiveReport, LiveStats, live_report
 from semcache_core.stats.stats import summarise
 from semcache_core.stats.tally import Tally
+from semcache_core.stores.client import settle
 from semcache_core.stores.contract import Record, Store, Write
-from semcache_core.stores.queue import settle
 from semcache_core.types import SetupError, StoreError
 
 M = TypeVar("M", bound=BaseModel)

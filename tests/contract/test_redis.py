@@ -1,3 +1,4 @@
+import re
 import time
 from urllib.parse import quote
 
@@ -19,7 +20,7 @@ def client(redis_url):
 
 @pytest.fixture
 def records(client, on_redis):
-    return lambda: list(client.scan_iter(f"{on_redis['namespace']}:record:*"))
+    return lambda: list(client.scan_iter(f"{on_redis['namespace']}:records:*"))
 
 
 @pytest.fixture
@@ -84,13 +85,11 @@ def test_a_corrupt_entry_is_a_miss_and_is_replaced(make, on_redis, client, recor
     assert cache.lookup(PARAPHRASE).answer == "new"
 
 
-def test_lost_indexes_are_rebuilt_before_an_invalidation_returns(make, on_redis, client):
+def test_a_lost_vector_index_is_rebuilt(make, on_redis, client):
     cache = make(**on_redis)
-    cache.store(QUESTION, "old", sources=["doc"])
-    for name in ("tags", "vector_384"):
-        client.execute_command("FT.DROPINDEX", f"{on_redis['namespace']}:{name}")
-    assert cache.invalidate(source="doc") == 1
-    assert cache.get_or_call(QUESTION, lambda: "new").stored
+    cache.store(QUESTION, "old")
+    client.execute_command("FT.DROPINDEX", f"{on_redis['namespace']}:vectors_384")
+    eventually(lambda: cache.lookup(PARAPHRASE).hit)
 
 
 def test_an_answer_in_flight_is_dropped_if_the_removal_log_is_lost(make, on_redis, client):
@@ -98,7 +97,7 @@ def test_an_answer_in_flight_is_dropped_if_the_removal_log_is_lost(make, on_redi
 
     def answer():
         cache.invalidate(source="doc")
-        client.delete(f"{on_redis['namespace']}:removals")
+        client.delete(*client.keys(f"{on_redis['namespace']}:*:log"))
         cache.lookup(OTHER)
         return "stale"
 
@@ -171,7 +170,7 @@ def test_a_cluster_spreads_tenants_and_shares_what_is_published(make, on_cluster
             assert cache.lookup(PARAPHRASE).reason == "a wording verified before"
             assert cache.lookup("Which city is the capital of Peru?").answer == "Lima"
     cache.flush()
-    records = f"{on_cluster['namespace']}:*:record:*"
+    records = f"{on_cluster['namespace']}:records:*"
     assert all(server.run("KEYS", records) for server in cluster)
     assert cache.clear() == 41 and not any(server.run("KEYS", records) for server in cluster)
 
@@ -180,6 +179,7 @@ def test_nothing_is_left_of_expired_entries(make, server):
     cache = make(url=server.url, ttl=2, clock=time.time)
     cache.get_or_call(QUESTION, lambda: "yes", sources=["doc"])
     assert cache.get_or_call(PARAPHRASE, lambda: "yes").hit
-    lasting = {f"semcache:{key}".encode() for key in ("removals", "flags", "format", "counts")}
-    eventually(lambda: set(server.run("KEYS", "*")) == lasting)
-    eventually(lambda: server.run("FT.SEARCH", "semcache:tags", "*") == [0])
+    cache.flush()
+    assert server.run("KEYS", "*:index")
+    lasting = re.compile(rb".*:(format|state|log|counts.*)")
+    eventually(lambda: all(map(lasting.fullmatch, server.run("KEYS", "*"))))

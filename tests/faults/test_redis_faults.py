@@ -121,7 +121,7 @@ def test_a_cluster_that_lost_a_server_serves_and_invalidates_on_the_others(make,
         for tenant in range(40):
             with scope(tenant=tenant):
                 cache.store(QUESTION, "old", sources=["doc"])
-        lost = len(servers[1].run("KEYS", "*:record:*"))
+        lost = len(servers[1].run("KEYS", "*:records:*"))
         with killed(servers[1]):
             hits = 0
             for tenant in [*range(40)] * 3:
@@ -130,7 +130,7 @@ def test_a_cluster_that_lost_a_server_serves_and_invalidates_on_the_others(make,
             assert 0 < hits == 3 * (40 - lost)
             with pytest.raises(StoreError):
                 cache.invalidate(source="doc")
-            assert [s.run("KEYS", "*:record:*") for s in servers[::2]] == [[], []]
+            assert [s.run("KEYS", "*:records:*") for s in servers[::2]] == [[], []]
         for tenant in range(8):
             with scope(tenant=tenant):
                 recovers(cache)

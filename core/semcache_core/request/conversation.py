@@ -19,7 +19,7 @@ from semcache_core.records import Entry, parsed
 from semcache_core.request.keys import History
 from semcache_core.request.stages import Admitted, Lookup, Query
 from semcache_core.scope import current_names, shard_key
-from semcache_core.stores.access import Access
+from semcache_core.stores.client import StoreClient
 from semcache_core.stores.contract import Record, Write
 from semcache_core.types import Fault, strings_in
 
@@ -35,8 +35,8 @@ class _Counted(BaseModel, frozen=True):
 
 
 class Conversations:
-    def __init__(self, access: Access, options: Options) -> None:
-        self._access, self._options = access, options
+    def __init__(self, client: StoreClient, options: Options) -> None:
+        self._client, self._options = client, options
         self._noted: Memo[str, str] = Memo(10_000)  # the entry that each note was written for
 
     def histories(self, admitted: Admitted) -> Steps[list[History]]:
@@ -72,7 +72,7 @@ class Conversations:
             labels = entry.tags() | tags(query.call.names)
             note = Record(key, "note", counted.model_dump_json().encode(), labels, entry.expires_at)
             with suppress(Fault):  # the answer stands without it
-                self._access.put(Write(note, query.invalidation_token))
+                self._client.put(Write(note, query.invalidation_token))
 
     def keep(self, id_: str, data: Any, hit: Lookup) -> Steps[None]:
         """Keep an adapter's data about a hit, for a later request that refers to it by id.
@@ -85,13 +85,13 @@ class Conversations:
         expires_at = self._options.clock() + self._options.ttl
         note = Record(key, "note", json.dumps(data).encode(), labels, expires_at)
         # Waited for: the request that refers to it may reach another process at once.
-        yield from self._access.write(
+        yield from self._client.write(
             Write(note, query.invalidation_token), Deadline(self._options.timeout)
         )
 
     def recall(self, id_: str) -> Steps[Any]:
         key = _id_key(id_, current_names())
-        snapshot = yield from self._access.read([key], Deadline(self._options.timeout))
+        snapshot = yield from self._client.read([key], Deadline(self._options.timeout))
         return json.loads(snapshot.bodies.get(key, "null"))
 
     def _counted(self, admitted: Admitted, turns: Sequence[Turn]) -> Steps[dict[int, _Counted]]:
@@ -104,7 +104,7 @@ class Conversations:
         }
         if not keys:
             return {}
-        notes = (yield from self._access.read(list(keys.values()), admitted.deadline)).bodies
+        notes = (yield from self._client.read(list(keys.values()), admitted.deadline)).bodies
         return {i: note for i, key in keys.items() if (note := parsed(_Counted, notes.get(key)))}
 
 

@@ -27,7 +27,7 @@ from semcache_core.records import (
 from semcache_core.request.admission import Admission
 from semcache_core.request.keys import History, Space, match_key, own_spaces, published_spaces
 from semcache_core.request.stages import Admitted, Fetched, Found, Query
-from semcache_core.stores.access import Access
+from semcache_core.stores.client import StoreClient
 from semcache_core.stores.contract import Record, Write
 from semcache_core.types import AlertKind, Bypass, Candidate, Fault, Outcome, Result, strings_in
 
@@ -42,9 +42,13 @@ _ALERTS: dict[str, AlertKind] = {_FOREIGN: "wrong_scope", _STALE: "stale_source"
 
 class Reader:
     def __init__(
-        self, access: Access, admission: Admission, budget: ErrorBudget, tell: Callable[[str], None]
+        self,
+        client: StoreClient,
+        admission: Admission,
+        budget: ErrorBudget,
+        tell: Callable[[str], None],
     ) -> None:
-        self._access, self._admission, self._budget, self._tell = access, admission, budget, tell
+        self._client, self._admission, self._budget, self._tell = client, admission, budget, tell
         self._clock = admission.options.clock
         # Where wordings led before, so that one read can fetch all that is needed.
         self._leads: Memo[str, Wording] = Memo(10_000)
@@ -65,7 +69,7 @@ class Reader:
         asked = (
             entry_keys + wording_keys + _led_to(filter(None, map(self._leads.get, wording_keys)))
         )
-        snapshot = yield from self._access.read(asked, deadline)
+        snapshot = yield from self._client.read(asked, deadline)
         yield from self._obey(admitted, snapshot.flags)
 
         bodies = dict(snapshot.bodies)
@@ -77,7 +81,7 @@ class Reader:
         shared = [space.key for space in spaces if space.shared]
         matches = [match_key(names, request.question, request.question)] if shared else []
         if more := [k for k in (*matches, *shared, *_led_to(wordings.values())) if k not in asked]:
-            bodies |= (yield from self._access.read(more, deadline)).bodies
+            bodies |= (yield from self._client.read(more, deadline)).bodies
 
         entry_keys += shared + [wording.entry_key for wording in wordings.values()]
         matches += [wording.match for wording in wordings.values()]
@@ -123,7 +127,7 @@ class Reader:
         spaces = {s.id: s for s in query.spaces if s.published or s.intent == query.intent}
         partitions = [s.partition(matcher.embedder.name, len(vector)) for s in spaces.values()]
         count = NEIGHBOURS if query.case else CANDIDATES
-        neighbours = yield from self._access.nearest(partitions, vector, count, query.deadline)
+        neighbours = yield from self._client.nearest(partitions, vector, count, query.deadline)
         near: list[tuple[Entry, float]] = []
         for neighbour in neighbours:
             entry = parsed(Entry, neighbour.body)
@@ -143,7 +147,7 @@ class Reader:
         decision = None
         if query.case:
             answers = [(entry.text, distance) for entry, distance in near]
-            read = partial(self._access.read, deadline=query.deadline)
+            read = partial(self._client.read, deadline=query.deadline)
             decision = yield from self._budget.decide(query.case, candidates, answers, read)
             candidates = list(decision.candidates)
         if not candidates:
@@ -168,7 +172,7 @@ class Reader:
         assert matcher.escalation
         pair = match_key(names, asked, stored)
         key = colocated(pair, "verdict", matcher.escalation.name, matcher.confidence)
-        if known := (yield from self._access.read([key], query.deadline)).bodies.get(key):
+        if known := (yield from self._client.read([key], query.deadline)).bodies.get(key):
             return known == b"same"
         same = yield from matcher.escalate(stored, asked)
         body, expiry = b"same" if same else b"different", self._clock() + _VERDICT_SECONDS
@@ -184,7 +188,7 @@ class Reader:
             raise Bypass(DISABLED)
         if (new := guard.guarded(names) - in_use) and not admitted.dry_run:
             with suppress(Fault):  # a full store still serves, and the next request tries again
-                yield from self._access.set_flags([NAME_IN_USE + n for n in new], admitted.deadline)
+                yield from self._client.set_flags([NAME_IN_USE + n for n in new], admitted.deadline)
 
     def _reads_published(self, admitted: Admitted) -> bool:
         """A call that may not be served one still looks, until the developer has been told so."""
@@ -205,7 +209,7 @@ class Reader:
             match=match_key(call.names, call.request.question, entry.question),
             reading=query.ruling.reading,
         )
-        now = yield from self._access.read([wording.match, entry.key], query.deadline)
+        now = yield from self._client.read([wording.match, entry.key], query.deadline)
         if now.flags & off_flags(query.intent, call.names):
             return _miss(query, DISABLED)
         entries = {entry.key: parsed(Entry, now.bodies.get(entry.key))}
@@ -303,7 +307,7 @@ class Reader:
     def _keep(self, query: Query, note: Record) -> None:
         if not query.dry_run:
             with suppress(Fault):  # the lookup stands without it
-                self._access.put(Write(note, query.invalidation_token))
+                self._client.put(Write(note, query.invalidation_token))
 
 
 def sample_of(

@@ -30,7 +30,7 @@ from semcache_core.scope import LostScope, current_names
 from semcache_core.stats.judges import Judge
 from semcache_core.stats.recorder import Recorder
 from semcache_core.stats.tally import Tally
-from semcache_core.stores.access import Access
+from semcache_core.stores.client import StoreClient
 from semcache_core.stores.contract import Kind, Store
 from semcache_core.types import Bypass, Fault, Reply, Request, Result, Usage
 
@@ -46,13 +46,13 @@ class Pipeline:
         self._id = uuid4().hex
         self._admission = admission
         self._options = options = admission.options
-        self._access = Access(store, options.timeout)
+        self._client = StoreClient(store, options.timeout)
         self._flights = SingleFlight(options.flight_timeout)
         budget = ErrorBudget(store, options)
         self.recorder = Recorder(tally, options)
-        self.notes = Conversations(self._access, options)
-        self._reader = Reader(self._access, admission, budget, self.recorder.advice.say_once)
-        self.writer = Writer(self._access, admission, self.recorder.not_stored)
+        self.notes = Conversations(self._client, options)
+        self._reader = Reader(self._client, admission, budget, self.recorder.advice.say_once)
+        self.writer = Writer(self._client, admission, self.recorder.not_stored)
         self.audits = Audits(store, judge, budget, self.recorder, options)
         self.finishes = Finishes()
 
@@ -169,7 +169,7 @@ class Pipeline:
             yield from self.failing_open(self.writer.remove(entry_id))
 
     def flush(self) -> None:
-        self._access.flush()
+        self._client.flush()
         self.audits.wait()
 
     def failing_open(self, steps: Steps[T]) -> Steps[T | None]:
@@ -276,7 +276,7 @@ class Pipeline:
     def _lead_fleet(self, query: Query, lead: Lead) -> Steps[Lead]:
         """Claim the model call among processes too, or wait for the one that has."""
         key, lease = lead.lease.key, lead.lease
-        if (claims := self._access.claims(key)) is None:
+        if (claims := self._client.claims(key)) is None:
             return lead
         may_wait = self._flights.is_only(lease)
         unclaim = yield from claims.join(key, lease.ends, query.deadline, may_wait=may_wait)

@@ -32,7 +32,7 @@ from semcache_core.request.keys import Space, published_flag, published_space
 from semcache_core.request.stages import Query
 from semcache_core.scope import LABEL, Names, current_names
 from semcache_core.stats import tokens
-from semcache_core.stores.access import Access
+from semcache_core.stores.client import StoreClient
 from semcache_core.stores.contract import Record, Write
 from semcache_core.types import Bypass, Fault, Reply, Request, SetupError, strings_in
 
@@ -50,9 +50,9 @@ class Written:
 
 class Writer:
     def __init__(
-        self, access: Access, admission: Admission, on_loss: Callable[[str], None]
+        self, client: StoreClient, admission: Admission, on_loss: Callable[[str], None]
     ) -> None:
-        self._access, self._admission, self._on_loss = access, admission, on_loss
+        self._client, self._admission, self._on_loss = client, admission, on_loss
         self._options = admission.options
 
     def write(
@@ -71,7 +71,7 @@ class Writer:
         deadline, space = Deadline(_PUBLISHING_SECONDS), published_space(names, question)
         ruled = yield from self._admission.rules.rule(call, deadline)
         intent = ruled.intent or Intent(DEFAULT_INTENT)
-        snapshot = yield from self._access.read([space.key], deadline)
+        snapshot = yield from self._client.read([space.key], deadline)
         query = Query(
             *(call, sources, Control(), None, deadline, "entry", str, False),
             *((space,), {}, {}, frozenset(), snapshot.flags, snapshot.invalidation_token),
@@ -79,14 +79,14 @@ class Writer:
             matcher=self._admission.matchers.get(intent.name),
             case=None,
         )
-        yield from self._access.set_flags([published_flag(names)], deadline)
+        yield from self._client.set_flags([published_flag(names)], deadline)
         try:
             return (yield from self._write(query, [space], Reply(answer), ttl, None)).entry.id
         except Bypass as refusal:
             raise SetupError(f"Not published: {refusal}.") from None
 
     def remove(self, entry_id: str) -> Steps[None]:
-        yield from self._access.remove(
+        yield from self._client.remove(
             tags({"entry_id": entry_id}), Deadline(self._options.timeout)
         )
 
@@ -100,14 +100,14 @@ class Writer:
         if matcher and entry.by_meaning:
             vector = yield from matcher.embedder.embed(trim(entry.question), query.deadline)
         for _ in range(_ADOPTIONS):  # another caller may be adding theirs
-            body = (yield from self._access.read([entry.key], query.deadline)).bodies.get(entry.key)
+            body = (yield from self._client.read([entry.key], query.deadline)).bodies.get(entry.key)
             if not (latest := parsed(Entry, body)) or latest.id != entry.id:
                 break
             if len(sources := {**query.sources, **latest.sources}) > MAX_SOURCES:
                 raise Fault("the stored answer has too many sources")
             adopted = latest.model_copy(update={"sources": sources, "adopted": True})
             write = _as_write(replace(query, matcher=matcher), space, adopted, vector)
-            if (yield from self._access.write(write._replace(replacing=body), query.deadline)):
+            if (yield from self._client.write(write._replace(replacing=body), query.deadline)):
                 return adopted
         raise Fault("the stored answer changed during the lookup")
 
@@ -138,7 +138,7 @@ class Writer:
                 own = deadline if space.published else Deadline(self._options.timeout)
                 vector = yield from query.matcher.embedder.embed(trim(request.question), own)
         write = _as_write(query, space, entry, vector)
-        taken = self._access.put(write)
+        taken = self._client.put(write)
         if model_seconds is not None:
             taken.add_done_callback(self._report_loss)
         elif not (yield from deadline.wait_for(taken)):

@@ -160,7 +160,7 @@ class ExactStoreSuite:
         store.remove([])
         assert store.write([write]) == [False]
         store.set_flags(drop=["off:é, x", "absent"])
-        assert (store.write([write]), store.read([]).flags) == ([True], {"other"})
+        assert store.write([write]) == [True] and store.read([]).flags == {"other"}
 
     def test_counts_add_up_by_period_and_are_removed_by_prefix(self, store: Store) -> None:
         for period in ("", "", "1", "2"):

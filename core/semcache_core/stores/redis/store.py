@@ -180,7 +180,7 @@ class RedisStore(Store):
         total: Counter[str] = Counter()
         for key in keys:
             found = self._shards.client.hscan_iter(key, count=1000)
-            total.update({text(name): float(amount) for name, amount in found})  # type: ignore[misc]
+            total.update({text(name): float(amount) for name, amount in found})
         return dict(total)
 
     def remove_counts(self, prefix: str = "") -> None:
