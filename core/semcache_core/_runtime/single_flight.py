@@ -1,5 +1,6 @@
 """Lets identical requests in one process wait for a single model call."""
 
+import math
 import threading
 import time
 from collections import Counter
@@ -9,14 +10,21 @@ from dataclasses import dataclass, field
 from semcache_core._runtime.forks import ForkSafe
 from semcache_core._runtime.steps import Steps, current_task, wait
 
+_STALL_SECONDS = 1.0
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(eq=False)
 class Lease:
     key: str
     thread: int
     task: object
     ends: float
     released: Future[None] = field(default_factory=Future)
+    paused_at: float = math.inf  # since then its holder has waited for a reader, not for the work
+
+    def over(self) -> bool:
+        """Whether others should stop waiting for it."""
+        return time.monotonic() >= min(self.ends, self.paused_at + _STALL_SECONDS)
 
 
 class SingleFlight(ForkSafe):
@@ -33,7 +41,7 @@ class SingleFlight(ForkSafe):
         """Take the lease for a key, or wait for its holder and return None."""
         now, thread = time.monotonic(), threading.get_ident()
         mine = Lease(key, thread, (yield from current_task()), now + self._seconds)
-        if (held := self._leases.get(key)) and held.ends <= now:
+        if (held := self._leases.get(key)) and held.over():
             self.release(held)
         with self._lock:
             held = self._leases.setdefault(key, mine)
@@ -42,8 +50,9 @@ class SingleFlight(ForkSafe):
                 return mine
             # One who holds a lease, or would block its holder's thread, could wait for itself.
             deadlock = self._held[mine.task or thread] or (not mine.task and held.thread == thread)
-        if not deadlock:
-            yield from wait(held.released, held.ends - now)
+        while not (deadlock or held.released.done() or held.over()):
+            seconds = min(held.ends - time.monotonic(), _STALL_SECONDS / 2)
+            yield from wait(held.released, seconds)
         return None
 
     def is_only(self, lease: Lease) -> bool:

@@ -1,7 +1,9 @@
 """The frozen values that the stages of a request hand on, in the order in which they arise."""
 
+import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -96,6 +98,15 @@ class Lookup:
     lead: Lead | None = None
     audited: bool = False  # a hit that is served, and checked in the background
     ended: float = field(default_factory=time.monotonic)
+
+    @contextmanager
+    def handing_over(self) -> Iterator[None]:
+        """Around each chunk of a stream: nobody should wait long for a reader who has left."""
+        if self.lead:
+            self.lead.lease.paused_at = time.monotonic()
+        yield
+        if self.lead:
+            self.lead.lease.paused_at = math.inf
 
     @property
     def withheld(self) -> Result | None:
