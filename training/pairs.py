@@ -60,6 +60,7 @@ def tuning_pairs(data: Path, embed: Embed, rng: random.Random) -> list[Pair]:
     tasks = re.findall(r"(?im)^how (?:do|can) i ([\w ]+)\??$", "\n".join(p.a for p in ours))
     framed = [variants.about_a_subject(rng) for _ in range(900)]
     framed += [variants.about_a_task(task, rng) for task in _some(sorted({*tasks}), 500, rng)]
+    framed += [variants.narrowed(rng) for _ in range(100)]
     pairs = _some(ours, 22_000, rng)
     pairs += [pair for family in framed for pair in family_pairs(family, rng, most=6)]
     pairs += _from_people(data, embed, rng)

@@ -16,6 +16,8 @@ _MANNERS = (
     "in bulk,automatically,on my phone,for someone else,permanently,temporarily,offline,by post,"
     "for free,again,from abroad,by hand,for the whole team,in advance,anonymously"
 ).split(",")
+_PLACES = "peru kenya ontario bavaria oregon congo nepal yukon sicily senegal vermont".split()
+_SERVICES = "a visa,a permit,a repair,shipping,a transfer,a passport,an upgrade,a return".split(",")
 _NAME_ENDINGS = "city,river,county,island,pro,mini,plus,max,junior,airport,bay,lite,state".split(
     ","
 )
@@ -59,6 +61,12 @@ def about_a_subject(rng: random.Random) -> Family:
             for k, v in zip(keys.split(), values, strict=True)
         },
     )
+
+
+def narrowed(rng: random.Random) -> Family:
+    """Questions that one more word turns into others."""
+    frames = rng.choice(read_families(FRAMES / "narrowing.txt"))
+    return _filled(frames, p=rng.choice(_PLACES), t=rng.choice(_SERVICES))
 
 
 def about_a_task(task: str, rng: random.Random) -> Family:
