@@ -118,6 +118,13 @@ def test_replay_reads_messages_with_their_system_prompt_history_and_answer(saved
         replay(saved({"messages": [{"text": QUESTION}]}))
 
 
+def test_replay_reads_a_json_array_and_labels_typed_in_several_ways(tmp_path):
+    rows = [{"text": QUESTION, "label": label} for label in ("sign in", "Sign  In.", "sign in")]
+    (path := tmp_path / "log.json").write_text(json.dumps(rows, indent=2))
+    result = replay(path)
+    assert (result.exact, result.wrong_hits, list(result.by_intent)) == (2, 0, ["sign in"])
+
+
 def test_a_model_hub_that_never_answers_leaves_exact_hits(tmp_path):
     script = f"""
 import faulthandler; faulthandler.dump_traceback_later(60, exit=True)

@@ -13,7 +13,7 @@ from semcache_core.matching.wording import canonical, trim
 from semcache_core.policy import classifier
 from semcache_core.policy.screen import MAX_QUESTION_CHARACTERS
 from semcache_core.policy.sensitive import has_secret
-from semcache_core.tools.tables import BadFile, read_rows, refuse
+from semcache_core.tools.tables import BadFile, read_rows, refuse, unify
 
 Label = Literal["same", "trap", "unrelated"]
 _LABELS: dict[Label, str] = {
@@ -45,6 +45,7 @@ def read_pairs(
         raise BadFile("Name three columns: the first question, the second, and the label.")
     names = dict(zip(_COLUMNS, ([name] for name in columns), strict=True)) if columns else _COLUMNS
     rows = read_rows(path, names, {"intent": ["intent"], "language": ["language", "lang"]})
+    unify(rows, "intent")
     meanings = {word: label for label, words in _LABELS.items() for word in words.split()}
     meanings["related but different"] = "trap"
     refuse(

@@ -33,11 +33,22 @@ from semcache_core.stats.report import (
     worst,
 )
 from semcache_core.stats.stats import Figures, figures_of
-from semcache_core.tools.tables import ANSWER, QUESTION, BadFile, Names, Row, read_rows, refuse
+from semcache_core.tools.tables import (
+    ANSWER,
+    QUESTION,
+    BadFile,
+    Names,
+    Row,
+    plain_name,
+    read_rows,
+    refuse,
+    unify,
+)
 from semcache_core.types import Outcome, Request, Result
 
 _MESSAGES = ("messages", "body.messages", "request.messages")
 _OPENS_MESSAGES = re.compile(r"""\[\s*\{\s*["'](?:role|content)["']\s*:""")  # in a CSV cell
+_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "function")}
 _NUMERIC_DATE = re.compile(r"(?<![\d./:-])(\d\d?)[./-] ?(\d\d?)[./-] ?(\d{4}|\d\d)(?!\d)")
 _OPTIONAL: Names = {
     "answer": ANSWER,
@@ -105,6 +116,8 @@ def replay(
     )
     optional = {field: names for field, names in _OPTIONAL.items() if field not in own}
     rows = read_rows(Path(file), {"question": (*QUESTION, *_MESSAGES), **own}, optional)
+    unify(rows, "label")
+    unify(rows, "intent")
     calls = list(map(_call, rows))
     log = zip(_times(rows, day_first), calls, strict=True)
     timed = sorted(log, key=lambda item: item[0])[:limit]
@@ -147,7 +160,7 @@ def _step(
     verdict = None
     if other and truth and truth in cells and truth in other:
         if truth != "answer":
-            verdict = "right" if cells[truth].casefold() == other[truth].casefold() else "wrong"
+            verdict = "right" if cells[truth] == other[truth] else "wrong"
         elif result.hit:
             verdict = judge(request.question, other[truth], cells[truth])
     return _Step(cells, result, verdict)
@@ -165,7 +178,8 @@ def _call(row: Row) -> _Call:
             request = chat_request(messages)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             raise BadFile(
-                f"{row.where}: the messages are not a JSON list of objects with a role and content."
+                f"{row.where}: the messages are not a JSON list of objects, each with its content "
+                f"and one of the roles {', '.join(_ROLES)}."
             ) from None
     request = replace(
         request,
@@ -184,7 +198,7 @@ def _message(
     **extra: Any,
 ) -> Message:
     calls = [(call.get("id"), "", call.get("function")) for call in tool_calls or ()]
-    return Message(role, content or "", calls, tool_call_id, extra)
+    return Message(_ROLES[plain_name(role)], content or "", calls, tool_call_id, extra)
 
 
 def _times(rows: list[Row], day_first: bool | None) -> list[float]:

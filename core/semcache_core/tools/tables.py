@@ -1,8 +1,10 @@
-"""Reads named columns from CSV, TSV and JSON Lines, as people and spreadsheets save them."""
+"""Reads named columns from CSV, TSV and JSON, as people and spreadsheets save them."""
 
 import csv
 import json
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -43,9 +45,11 @@ def read_rows(path: Path, required: Names, optional: Names | None = None) -> lis
     fields = {k: list(map(plain_name, v)) for k, v in {**required, **(optional or {})}.items()}
     known = {name for names in fields.values() for name in names}
     is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+    is_array = is_json and next(filter(None, map(str.strip, lines)), "").startswith("[")
+    lines = _array_as_lines(path, lines) if is_array else lines
     rows, problems = [], []
     for number, record in _objects(lines, known) if is_json else _records(path, lines, required):
-        where = f"{path}, line {number}"
+        where = f"{path}, {'item' if is_array else 'line'} {number}"
         if isinstance(record, str):
             problems.append(f"{where}: {record}")
             continue
@@ -71,6 +75,19 @@ def _row(where: str, record: _Cells, fields: Names) -> Row:
         used.update(place for place in own if texts[place] in ("", cells.get(field)))
     ignored = tuple(name for place, (name, _) in enumerate(record) if place not in used)
     return Row(where, cells, ignored, tuple(nested))
+
+
+def unify(rows: Sequence[Row], field: str) -> None:
+    """Give a category one spelling, its commonest, however it was typed in each row."""
+
+    def plain(value: str) -> str:
+        return " ".join(unicodedata.normalize("NFKC", value).casefold().split()).rstrip(".")
+
+    counts = Counter(row.cells[field] for row in rows if field in row.cells)
+    usual = {plain(value): value for value in sorted(counts, key=lambda v: (counts[v], v))}
+    for row in rows:
+        if field in row.cells:
+            row.cells[field] = usual[plain(row.cells[field])]
 
 
 def refuse(problems: Sequence[str]) -> None:
@@ -105,6 +122,13 @@ def _objects(lines: list[str], known: Collection[str]) -> Iterator[tuple[int, _C
                 yield number, list(flat(json.loads(line)))
         except (ValueError, AttributeError, RecursionError):
             yield number, "not a JSON object. JSON Lines has one whole object on each line."
+
+
+def _array_as_lines(path: Path, lines: list[str]) -> list[str]:
+    try:
+        return list(map(json.dumps, json.loads("".join(lines))))
+    except (ValueError, RecursionError) as error:
+        raise BadFile(f"{path} opens as a JSON array, but is not one: {error}.") from error
 
 
 def _records(path: Path, lines: list[str], required: Names) -> Iterator[tuple[int, _Cells | str]]:
