@@ -4,20 +4,24 @@ from typing import Literal, TypeVar
 
 from pydantic import BaseModel, JsonValue
 
-from semcache_core._runtime.digests import colocated
+from semcache_core._runtime.digests import colocated, digest
 from semcache_core.freshness import tags
-from semcache_core.scope import Names, Value, checked
+from semcache_core.matching.wording import canonical
+from semcache_core.scope import Names, Value
 from semcache_core.stores.contract import Record
 from semcache_core.types import Usage
 
 M = TypeVar("M", bound=BaseModel)
 ADOPTED = tags({"semcache": "adopted"})
+_LONGEST_QUESTION = 1000  # longer ones count as they are
 _YEAR = 365 * 86400
 SampleKind = Literal["match", "near miss", "found wrong"]
-SLOTS = 500  # samples of each kind in a shard; a new one takes the place of a random old one
+_SLOTS = 500  # samples of each kind in a shard; a new one takes the place of a random old one
 
 # Flags
-OFF = "off:"
+OFF = "off:"  # followed by an intent, or by nothing for all
+OFF_TENANT = "off-tenant:"  # followed by a digest, so that the switch outlasts an erasure
+TENANT_NAME = "tenant:"  # followed by the name of a tenant that is switched off, to show it
 NAME_IN_USE = "name:"  # followed by a name that requests to this store have carried
 
 DISABLED = "the cache is disabled"
@@ -53,6 +57,7 @@ class Entry(BaseModel, frozen=True):
     def tags(self) -> frozenset[str]:
         own = {"entry_id": self.id, "intent": self.intent, "topic": self.topic}
         found = tags(self.names) | tags({**own, "source": list(self.sources)})
+        found |= call_tags(self.model, self.question)
         return found | ADOPTED if self.adopted else found
 
 
@@ -64,6 +69,13 @@ class Wording(BaseModel, frozen=True):
     distance: float
     match: str
     reading: JsonValue = None  # of this wording, as in an entry
+
+
+def call_tags(model: str | None, question: str | None) -> frozenset[str]:
+    """A question counts in the form on which the exact tier matches it."""
+    if question is not None and len(question) <= _LONGEST_QUESTION:
+        question = canonical(question)
+    return tags({"model": model, "question": question})
 
 
 def block_record(match: str, now: float) -> Record:
@@ -99,14 +111,16 @@ def sample_tags(kind: SampleKind) -> frozenset[str]:
 def sample_record(sample: Sample, entry: Entry, asker: frozenset[str]) -> Record:
     """It holds text, so it expires and is invalidated with the entry and with its asker's tags."""
     labels = entry.tags() | asker | sample_tags(sample.kind)
-    key = colocated(sample.match[0], "sample", sample.kind, int(sample.match, 16) % SLOTS)
+    key = colocated(sample.match[0], "sample", sample.kind, int(sample.match, 16) % _SLOTS)
     return Record(key, "note", sample.model_dump_json().encode(), labels, entry.expires_at)
 
 
-def off_flag(intent: str | None) -> str:
-    return OFF if intent is None else f"{OFF}{checked({'intent': intent})['intent']}"
+def tenant_off_flag(tenant: object) -> str:
+    return OFF_TENANT + digest(str(tenant))
 
 
 def off_flags(intent: str | None, names: Names) -> set[str]:
     """Any of these stops a request of this intent with these names."""
-    return {OFF, f"{OFF}{intent or ''}"}
+    tenant = names.get("tenant", [])
+    tenants = tenant if isinstance(tenant, list) else [tenant]
+    return {OFF, f"{OFF}{intent or ''}", *map(tenant_off_flag, tenants)}

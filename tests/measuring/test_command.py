@@ -13,7 +13,7 @@ from tests.helpers import OTHER, PARAPHRASE, QUESTION, TRAP, python
 
 @pytest.fixture
 def cache(make, shared_store):
-    return make(**shared_store, clock=time.time)
+    return make(**shared_store, clock=time.time, optional=["tenant", "plan"])
 
 
 @pytest.fixture

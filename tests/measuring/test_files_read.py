@@ -125,6 +125,12 @@ def test_replay_reads_a_json_array_and_labels_typed_in_several_ways(tmp_path):
     assert (result.exact, result.wrong_hits, list(result.by_intent)) == (2, 0, ["sign in"])
 
 
+def test_replay_is_not_disturbed_by_the_callers_scope(saved):
+    log = saved(("text", "tenant"), *((QUESTION, tenant) for tenant in ("a", "a", "", "")))
+    with scope(tenant="mine", plan="pro"):
+        assert replay(log).exact == 2
+
+
 def test_a_model_hub_that_never_answers_leaves_exact_hits(tmp_path):
     script = f"""
 import faulthandler; faulthandler.dump_traceback_later(60, exit=True)

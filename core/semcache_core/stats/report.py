@@ -12,12 +12,15 @@ from semcache_core.records import Sample
 from semcache_core.stats.costs import ASSUMED, Costs, Payoff, payoff
 from semcache_core.stats.labels import AGES, DISTANCE_STEP, distance_bin
 from semcache_core.stats.stats import Figures, Mean, Stats
+from semcache_core.stats.tally import Window
 
 WORST = 20
 
 
 @dataclass(frozen=True, repr=False)
 class LiveStats(Stats):
+    last: Window | None  # None: since the start, or the last reset
+
     def layout(self) -> Report:
         return live_report(self, None, [], []).layout()
 
@@ -120,7 +123,7 @@ def _layout(stats: LiveReport) -> Report:
     evidence = _live_evidence(stats)
     names = ("false hits, per audited hit", "misses (an upper bound on false ones)")
     return Report(
-        "Statistics",
+        f"Statistics for the last {stats.last}" if stats.last else "Statistics",
         [
             Section(rows=rows),
             counted("Alerts", stats.alerts),

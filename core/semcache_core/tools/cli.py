@@ -1,14 +1,17 @@
 """The `semcache` command. Each subcommand calls one Python function, and prints its result."""
 
+import difflib
 import json
 import os
 import pkgutil
+import re
 import sys
 import textwrap
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +20,15 @@ from pydantic_core import to_jsonable_python
 
 from semcache_core.cache import SemanticCache
 from semcache_core.display import Displayed, printable, require_report_extra, table
+from semcache_core.matching.embedders import Embedder
+from semcache_core.matching.models.defaults import default_embedder
+from semcache_core.matching.models.files import named_folder
 from semcache_core.operations import Operations
 from semcache_core.policy.files import load_policy
 from semcache_core.policy.options import Policy
+from semcache_core.records import Entry
 from semcache_core.stats.costs import Costs
+from semcache_core.stats.tally import WINDOWS, Window
 from semcache_core.stores import open_store
 from semcache_core.tools.calibration import calibrate
 from semcache_core.tools.installation import doctor, download
@@ -53,6 +61,16 @@ class Output(click.Path):
         if path.is_dir() or not path.parent.is_dir():
             self.fail(f"{path} is a folder, or its folder does not exist.", param, ctx)
         return path
+
+
+class Age(click.ParamType):
+    name = "age"
+    _SECONDS = (("s", 1), ("m", 60), ("h", 3600), ("d", 86400), ("w", 604800), ("", 1))
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> float:
+        if not (age := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw]?)", str(value))):
+            self.fail(f"write 90s, 30m, 2h, 7d or 1w, not {value!r}.", param, ctx)
+        return float(age[1]) * dict(self._SECONDS)[age[2]]
 
 
 def together(*decorators: Decorator) -> Decorator:
@@ -165,12 +183,13 @@ def imported(name: str) -> Any:
         ) from error
 
 
-def operations(store: str, namespace: str | None) -> Operations:
-    opened = Operations(
-        open_store(store, namespace=namespace, max_entries=None, clock=time.time, create=False),
-        time.time,
+def operations(
+    store: str, namespace: str | None, *, create: bool = False, embedder: Embedder | None = None
+) -> Operations:
+    opened = open_store(
+        store, namespace=namespace, max_entries=None, clock=time.time, create=create
     )
-    return click.get_current_context().with_resource(opened)
+    return click.get_current_context().with_resource(Operations(opened, time.time, embedder))
 
 
 def show(
@@ -335,16 +354,23 @@ _scope = click.option(
 _conditions = together(
     *(
         click.option(f"--{name}", help=f"Only entries of this {name}.")
-        for name in ("source", "intent", "topic", "tenant", "user")
+        for name in ("source", "intent", "topic", "tenant", "user", "model", "question")
     ),
+    click.option("--containing", metavar="TEXT", help="Only with this in the question or answer."),
+    click.option("--older-than", type=Age(), help="Only stored before then, as in 30m, 2h or 7d."),
+    click.option("--newer-than", type=Age(), help="Only stored since then."),
     click.option("--asked-by", help="Only what this person asked."),
     click.option("--entry-id", help="Only this entry."),
     _scope,
 )
-_intent = click.option("--intent", help="Only this intent.")
+_limit = partial(
+    click.option, "--limit", type=click.IntRange(1), show_default=True, help="At most so many."
+)
 
 
-def _given(names: dict[str, str], conditions: dict[str, str | None]) -> dict[str, Any]:
+def _given(names: dict[str, str], conditions: dict[str, Any]) -> dict[str, Any]:
+    if twice := [name for name in names if conditions.get(name) is not None]:
+        raise click.UsageError(f"Give {twice[0]} once.")
     return names | {name: value for name, value in conditions.items() if value is not None}
 
 
@@ -353,16 +379,23 @@ def _time(seconds: float) -> str:
 
 
 @main.command("stats")
+@click.option("--last", type=click.Choice(list(WINDOWS)), help="Only this recent time.")
 @click.option("--reset", is_flag=True, help="Print the figures, then start them afresh.")
 @cost_options
 @report_option
 @_on_a_store
 def stats_command(
-    store: str, namespace: str | None, reset: bool, report: Path | None, as_json: bool, **costs: Any
+    store: str,
+    namespace: str | None,
+    last: Window | None,
+    reset: bool,
+    report: Path | None,
+    as_json: bool,
+    **costs: Any,
 ) -> None:
     """Hit rate, false-hit rate and savings, for every process on the store."""
     cache = operations(store, namespace)
-    result = cache.report(costs_from(**costs))
+    result = cache.report(costs_from(**costs), last=last)
     figures = {name: value for name, value in result.json().items() if name != "worst"}  # no text
     show(figures if as_json else result, as_json)
     if report:
@@ -371,14 +404,17 @@ def stats_command(
         cache.reset_stats()
 
 
+def _row(entry: Entry) -> tuple[object, ...]:
+    question = textwrap.shorten(entry.question[:500], 60)
+    return entry.id, _time(entry.created_at), entry.names.get("tenant", ""), question
+
+
+def _listed(rows: list[tuple[object, ...]], *more: str) -> str:
+    return table(rows, ("id", "stored", "tenant", "question", *more)) if rows else "No entries."
+
+
 @main.command("list")
-@click.option(
-    "--limit",
-    type=click.IntRange(1, 10_000),
-    default=50,
-    show_default=True,
-    help="At most so many.",
-)
+@_limit(default=50)
 @_conditions
 @_on_a_store
 def list_command(
@@ -391,20 +427,35 @@ def list_command(
 ) -> None:
     """List entries."""
     entries = operations(store, namespace).entries(limit, **_given(names, conditions))
+    show(entries, as_json, _listed(list(map(_row, entries))))
+
+
+@main.command("search")
+@click.argument("text")
+@_limit(default=10)
+@click.option("--embedder", metavar="MODULE:NAME", help="Your own, if the cache uses it.")
+@_conditions
+@_on_a_store
+def search_command(
+    text: str,
+    embedder: str | None,
+    store: str,
+    namespace: str | None,
+    as_json: bool,
+    limit: int,
+    names: dict[str, str],
+    **conditions: Any,
+) -> None:
+    """Find the entries that contain TEXT, then those nearest to it in meaning."""
+    own = imported(embedder) if embedder else default_embedder(named_folder())
+    own = own if isinstance(own, Embedder | None) else Embedder(own)
+    cache = operations(store, namespace, embedder=own)
+    found = cache.search(text, limit, **_given(names, conditions))
     rows = [
-        (
-            e.id,
-            _time(e.created_at),
-            e.names.get("tenant", ""),
-            textwrap.shorten(e.question[:500], 60),
-        )
-        for e in entries
+        (*_row(one.entry), "has the text" if one.contains_text else f"{one.distance:.2f}")
+        for one in found
     ]
-    show(
-        entries,
-        as_json,
-        table(rows, ("id", "stored", "tenant", "question")) if rows else "No entries.",
-    )
+    show(found, as_json, _listed(rows, "distance"))
 
 
 @main.command("show")
@@ -424,6 +475,7 @@ def show_command(entry_id: str, store: str, namespace: str | None, as_json: bool
 
 @main.command("invalidate")
 @click.option("--all", "everything", is_flag=True, help="Remove every entry.")
+@click.option("--dry-run", is_flag=True, help="Show what would be removed, and remove nothing.")
 @_conditions
 @_on_a_store
 def invalidate_command(
@@ -431,6 +483,7 @@ def invalidate_command(
     namespace: str | None,
     as_json: bool,
     everything: bool,
+    dry_run: bool,
     names: dict[str, str],
     **conditions: Any,
 ) -> None:
@@ -438,31 +491,81 @@ def invalidate_command(
     if everything == bool(given := _given(names, conditions)):
         raise click.UsageError("Give conditions, such as --source doc:1, or else --all.")
     cache = operations(store, namespace)
-    removed = cache.clear() if everything else cache.invalidate(**given)
-    show({"removed": removed}, as_json, f"Entries removed: {removed:,}")
+    if dry_run:
+        some = cache.entries(20, **given)
+        count = cache.invalidate(dry_run=True, **given) if given else cache.stats().entries or 0
+        text = f"{_listed(list(map(_row, some)))}\nEntries that would be removed: {count:,}"
+        show({"removed": 0, "would_remove": count}, as_json, text)
+    else:
+        removed = cache.clear() if everything else cache.invalidate(**given)
+        show({"removed": removed}, as_json, f"Entries removed: {removed:,}")
 
 
-def _switch(name: str, help_: str) -> click.Command:
+@main.command("erase")
+@click.option("--tenant", help="The tenant, or the one that the user belongs to.")
+@click.option("--user", help="The person, whether named by user or by asked_by.")
+@_on_a_store
+def erase_command(store: str, namespace: str | None, as_json: bool, **who: str | None) -> None:
+    """Remove a tenant or a person, from the store's logs and snapshots too."""
+    if not (given := _given({}, who)):
+        raise click.UsageError("Give --tenant, --user or both.")
+    removed = operations(store, namespace).erase(**given)
+    show({"removed": removed}, as_json, f"Erased. Entries removed: {removed:,}")
+
+
+@main.command("restore")
+@_on_a_store
+def restore_command(store: str, namespace: str | None, as_json: bool) -> None:
+    """Bring back the entries that were set aside after a crash or a failover.
+
+    Some of them may have been invalidated just before it, so repeat your recent invalidations.
+    """
+    restored = operations(store, namespace).restore()
+    show({"restored": restored}, as_json, f"Entries restored: {restored:,}")
+
+
+@main.command("export")
+@click.argument("file", type=Output())
+@_on_a_store
+def export_command(file: Path, store: str, namespace: str | None, as_json: bool) -> None:
+    """Write the store to FILE, as JSON Lines."""
+    show(operations(store, namespace).export(file), as_json)
+
+
+@main.command("import")
+@click.argument("file", type=FILE)
+@_on_a_store
+def import_command(file: Path, store: str, namespace: str | None, as_json: bool) -> None:
+    """Add what `export` wrote to a store, which may be a new one."""
+    cache = operations(store, namespace, create=True)
+    show(cache.import_(file), as_json)
+    if off := cache.disabled():
+        click.echo(printable(_state(off)), err=True)
+
+
+def _state(off: list[str]) -> str:
+    if "*" in off:
+        return "The cache is disabled."
+    return f"The cache is enabled{', except for: ' + ', '.join(off) if off else ''}."
+
+
+def _switch(name: str, help_: str) -> None:
     @main.command(name, help=help_)
-    @_intent
+    @click.option("--intent", help="Only this intent.")
+    @click.option("--tenant", help="Only this tenant.")
     @_on_a_store
-    def command(store: str, namespace: str | None, as_json: bool, intent: str | None) -> None:
+    def command(store: str, namespace: str | None, as_json: bool, **only: str | None) -> None:
         cache = operations(store, namespace)
-        getattr(cache, name)(intent=intent)
-        if intent and intent not in (seen := cache.stats().by["intent"]):
-            known = printable(", ".join(seen) or "none")
-            click.echo(f"No request has had that intent yet. Seen so far: {known}.", err=True)
-        off = cache.disabled()
-        state = (
-            "Disabled."
-            if "*" in off
-            else f"Enabled, except for: {', '.join(off)}."
-            if off
-            else "Enabled."
-        )
-        show({"disabled": off}, as_json, printable(state))
+        getattr(cache, name)(**only)
+        for kind, value in _given({}, only).items():
+            if value not in (seen := list(cache.stats().by[kind])):
+                known = printable(", ".join(difflib.get_close_matches(value, seen, 5, 0)) or "none")
+                click.echo(f"No request has had that {kind}. The most alike: {known}.", err=True)
+        show({"disabled": (off := cache.disabled())}, as_json, printable(_state(off)))
 
-    return command
+
+_switch("disable", "The kill switch: stop serving and storing, in every process.")
+_switch("enable", "Undo `disable`.")
 
 
 @main.command("warm")
@@ -525,10 +628,6 @@ def review_command(
 ) -> None:
     """Label sampled matches, then near misses. A wrong match is never served again."""
     show(review(operations(store, namespace), labels, limit=limit), as_json)
-
-
-_switch("disable", "The kill switch: stop serving and storing, in every process.")
-_switch("enable", "Undo `disable`.")
 
 
 @main.command("download")

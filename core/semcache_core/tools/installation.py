@@ -64,7 +64,7 @@ def doctor(url: str | None = None, *, namespace: str | None = None) -> Diagnosis
             )
             with Operations(opened, time.time) as cache:
                 problems += [
-                    f"Disabled: {'every intent' if name == '*' else name}. Run `semcache enable`."
+                    f"Disabled: {'everything' if name == '*' else name}. Run `semcache enable`."
                     for name in cache.disabled()
                 ]
                 problems += opened.hazards()

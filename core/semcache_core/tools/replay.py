@@ -4,6 +4,8 @@ import json
 import os
 import re
 from collections import Counter, defaultdict
+from collections.abc import Mapping
+from contextvars import Context
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -17,6 +19,7 @@ from semcache_core.cache import SemanticCache
 from semcache_core.display import Displayed, Report, Section
 from semcache_core.matching.models.defaults import FAR
 from semcache_core.rates import Rate, rate, shown
+from semcache_core.scope import current_names
 from semcache_core.stats.costs import ASSUMED, Costs, Payoff, payoff
 from semcache_core.stats.judges import Judge
 from semcache_core.stats.report import (
@@ -125,13 +128,13 @@ def replay(
     used = sorted({field for call in calls for field in call.cells})
     truth = next((field for field in ("label", "answer", "intent") if field in used), None)
     now = 0.0
-    settings = {"timeout": 60, **options, "audit_rate": 0, "clock": lambda: now}
-    with SemanticCache(":memory:", **settings) as cache:
+    with _scratch({**options, "audit_rate": 0, "clock": lambda: now}) as cache:
         judge = Judge(options.get("judge"), cache.options.models)
         steps: list[_Step] = []
         asked: dict[str, dict[str, str]] = {}
         for now, call in tqdm(timed, "Replaying", disable=None if progress else True, leave=False):  # noqa: B007
-            steps.append(_step(cache, judge, truth, *call, asked, steps))
+            # In a context of its own, since the caller's scope() is not the log's.
+            steps.append(Context().run(_step, cache, judge, truth, *call, asked, steps))
     return _summary(
         steps,
         costs or ASSUMED,
@@ -140,6 +143,13 @@ def replay(
         ignored_columns=sorted({name for row in rows for name in row.ignored}),
         judged_by=truth,
     )
+
+
+def _scratch(options: Mapping[str, Any]) -> SemanticCache:
+    """No scope can be lost here, so no name is required for being in use."""
+    optional = {"tenant", "user", *current_names()} - set(options.get("require", ()))
+    usual: dict[str, Any] = {"timeout": 60, "optional": sorted(optional)}
+    return SemanticCache(":memory:", **{**usual, **options})
 
 
 def _step(
@@ -343,7 +353,7 @@ class Comparison(Displayed):
 
 def compare(a: str, b: str, **options: Any) -> Comparison:
     """Store `a` in a scratch cache, which takes `SemanticCache`'s options, and ask `b`."""
-    with SemanticCache(":memory:", **{"timeout": 60, **options}) as cache:
+    with _scratch(options) as cache:
         stored = cache.store(Request(a), "An answer.")
         result = cache.explain(Request(b))
     reason = result.reason
