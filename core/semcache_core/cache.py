@@ -20,7 +20,7 @@ from semcache_core.matching.models.files import named_folder
 from semcache_core.matching.verifiers import LLMJudge
 from semcache_core.operations import Operations, reaching_store
 from semcache_core.options import Options, Price, checked_ttl
-from semcache_core.policy import Policy, load_policy
+from semcache_core.policy import DEFAULT_INTENT, Policy, load_policy
 from semcache_core.request.admission import Admission, arm_of
 from semcache_core.request.pipeline import Pipeline
 from semcache_core.scope import checked, current_names
@@ -109,6 +109,8 @@ class SemanticCache(Operations):
             clock,
         )
         self._admission = Admission(options, embedder, verifier, escalate)
+        matcher = self._admission.matchers.get(DEFAULT_INTENT)
+        self._embedder = matcher.embedder if matcher else None
         load_vocabularies()
         if error_budget or any(intent.error_budget for intent in policy.intents):
             default_judge(options.models)
@@ -205,11 +207,11 @@ class SemanticCache(Operations):
         self._tally.add({"arm": arm}, outcomes=1)
         self.path.recorder.observe(f"outcome:{arm}", name, float(value))
 
-    def disable(self, *, intent: str | None = None) -> None:
+    def disable(self, *, intent: str | None = None, tenant: object = None) -> None:
         if intent and intent not in [known.name for known in self.options.policy.intents]:
             message = f"this policy has no intent {intent!r}; only other processes' may have."
             self.path.recorder.advice.say_once(message)
-        super().disable(intent=intent)
+        super().disable(intent=intent, tenant=tenant)
 
     def flush(self) -> None:
         """Wait for this process's writes, audits and learning, and send its counts."""

@@ -43,9 +43,9 @@ from semcache_core.stats.costs import Costs
 from semcache_core.stats.report import LiveReport, LiveStats, live_report
 from semcache_core.stats.stats import summarise
 from semcache_core.stats.tally import FLUSH_SECONDS, Tally, Window
+from semcache_core.stores.client import settle
 from semcache_core.stores.contract import Record, Store, Write
 from semcache_core.stores.formats import MIGRATED
-from semcache_core.stores.client import settle
 from semcache_core.types import SetupError, StoreError, strings_in
 
 _CONDITIONS = (

@@ -130,38 +130,30 @@ def test_recent_statistics_take_bounded_room(make, on_file, clock):
     assert sizes[1] <= sizes[0] * 1.05
 
 
-@pytest.mark.parametrize("way", ["process", "pool", "executor"])
-def test_a_forked_worker_that_ends_at_once_is_counted(on_file, way):
+def test_a_forked_worker_that_ends_at_once_is_counted_and_exits_cleanly(on_file):
     script = f"""
-import multiprocessing, concurrent.futures
+import concurrent.futures, multiprocessing, os
 from semcache_core import SemanticCache
 cache = SemanticCache({str(on_file["url"])!r}, timeout=30)
 def work():
     for _ in range(5):
         cache.lookup({QUESTION!r})
 fork = multiprocessing.get_context("fork")
-if {way!r} == "process":
-    (child := fork.Process(target=work)).start()
-    child.join()
-elif {way!r} == "pool":
-    with fork.Pool(1) as pool:
-        pool.apply(work)
-else:
-    with concurrent.futures.ProcessPoolExecutor(1, fork) as pool:
-        pool.submit(work).result()
+(child := fork.Process(target=work)).start()
+child.join()
 print(cache.stats().requests)
-"""
-    assert python("-c", script) == "5\n"
-
-
-def test_a_worker_that_was_forked_with_the_models_exits_cleanly():
-    script = """
-import os, semcache_core
-cache = semcache_core.SemanticCache()
+with fork.Pool(1) as pool:
+    pool.apply(work)
+print(cache.stats().requests)
+with concurrent.futures.ProcessPoolExecutor(1, fork) as pool:
+    pool.submit(work).result()
+print(cache.stats().requests, flush=True)
 if child := os.fork():
-    print(os.waitpid(child, 0)[1])
+    print("status", os.waitpid(child, 0)[1], cache.stats().requests)
+else:
+    work()
 """
-    assert python("-c", script) == "0\n"
+    assert python("-c", script).split() == ["5", "10", "15", "status", "0", "20"]
 
 
 def fill_and_erase(make, **store):

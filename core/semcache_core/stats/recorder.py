@@ -55,6 +55,7 @@ class Recorder(ForkSafe):
             self._raise(self._watch.request(trace))
             if earlier := self._rephrasing.consider(trace, labels):
                 add(earlier, rephrased=1)
+        self._tally.request_ended()
         try:
             if self._options.on_event:
                 self._options.on_event(self._event(trace, saving))

@@ -24,7 +24,7 @@ WINDOWS: dict[Window, int] = {"hour": 1, "day": 24, "week": 168}  # minutes in e
 FLUSH_SECONDS = 1
 _PERIODS = 60  # in a window
 _LIFETIME = ("", None)
-_PATIENCE_SECONDS = 0.25
+_PATIENCE_SECONDS = 1
 _Period = tuple[str, float | None]  # its name, and when it expires
 _Amounts = defaultdict[tuple[str, str, str], float]
 _tallies: weakref.WeakSet["Tally"] = weakref.WeakSet()
@@ -42,7 +42,7 @@ class Tally(ForkSafe):
         self._flushing = threading.RLock()
         self._minutes: defaultdict[int, _Amounts] = defaultdict(_amounts)
         self._unsent: defaultdict[_Period, _Amounts] = defaultdict(_amounts)
-        self._scheduled = False
+        self._scheduled, self._answering = False, True
 
     def add(self, labels: Mapping[str, str], **amounts: float) -> None:
         with self._lock:
@@ -57,9 +57,8 @@ class Tally(ForkSafe):
 
     def request_ended(self) -> None:
         """A `multiprocessing.Pool` kills its workers without warning, so theirs cannot wait."""
-        if "PoolWorker" in multiprocessing.current_process().name and not (
-            self._unsent or self._sender.backlog_seconds()  # else the store is down or slow
-        ):
+        if "PoolWorker" in multiprocessing.current_process().name and self._answering:
+            self._answering = False  # until a flush gets through, so an outage is awaited once
             wait([self._sender.submit(self.flush)], _PATIENCE_SECONDS)
 
     def flush(self) -> None:
@@ -77,6 +76,7 @@ class Tally(ForkSafe):
                 for period, amounts in list(self._unsent.items()):
                     self._store.add_counts({json.dumps(k): n for k, n in amounts.items()}, *period)
                     del self._unsent[period]
+                self._answering = True
 
     def totals(self, last: Window | None = None) -> Counts:
         """The store's counts or, if it cannot be reached, those that it has yet to get."""
