@@ -39,12 +39,12 @@ def seconds(step: Callable[[], object]) -> str:
     return f"{time.perf_counter() - started:.2f}"
 
 
-def measure(place: str | Path, size: int, file: Path) -> list[str]:
+def measure(place: str, size: int, file: Path) -> list[str]:
     policy = Policy.unscreened(far=0.1)
     with SemanticCache(place, policy=policy, embedder=embed, timeout=30, ttl=86400) as cache:
         fill(cache, size)
         assert cache.stats().entries == size
-        steps = [
+        steps: list[Callable[[], object]] = [
             cache.entries,
             partial(cache.invalidate, model="model-0"),
             partial(cache.invalidate, older_than=80_000),
@@ -63,7 +63,7 @@ if __name__ == "__main__":
     print("|---" * 7 + "|")
     with tempfile.TemporaryDirectory() as folder:
         for size in SIZES:
-            places = [("A file", Path(folder, f"{size}.db")), *(("Redis", u) for u in sys.argv[1:])]
+            places = [("A file", f"{folder}/{size}.db"), *(("Redis", url) for url in sys.argv[1:])]
             for name, place in places:
                 times = measure(place, size, Path(folder, "export.jsonl"))
                 print(f"| {name}, {size:,} entries | {' | '.join(times)} |", flush=True)

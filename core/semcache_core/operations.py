@@ -127,7 +127,7 @@ class Operations:
     async def ainvalidate(self, **conditions: Any) -> int:
         return await asyncio.to_thread(self.invalidate, **conditions)
 
-    def erase(self, **who: object) -> int:
+    def erase(self, **who: Any) -> int:
         """`invalidate` a `tenant` or a `user`, and rid the store's logs and snapshots of them."""
         if not who or who.keys() - {"tenant", "user", LABEL}:
             raise SetupError("Say whom to erase, with tenant=, user= or both.")

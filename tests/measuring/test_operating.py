@@ -156,7 +156,7 @@ else:
     assert python("-c", script).split() == ["5", "10", "15", "status", "0", "20"]
 
 
-def fill_and_erase(make, **store):
+def fill_and_erase(make, method="erase", **store):
     """Leaves the tenant's name wherever a cache can put it, and erases it from another."""
     cache = make(**store, error_budget=0.05, clock=time.time)
     cache.publish(OTHER, "Lima.", tenant=TENANT)
@@ -164,21 +164,25 @@ def fill_and_erase(make, **store):
         with scope(tenant=tenant, asked_by="ann"):
             for question in (QUESTION, PARAPHRASE, TRAP, OTHER):
                 cache.get_or_call(question, lambda: "Open Settings.", sources=["doc"])
+    with scope(tenant=[TENANT, "Globex"]):
+        cache.store(QUESTION, "Open Settings.")
+        cache.lookup(QUESTION)
     cache.disable(tenant=TENANT)
     cache.flush()
     assert TENANT in cache.stats("hour").by["tenant"]
     assert TENANT in [learner.tenant for learner in cache.stats().learning]
     yield
-    assert make(**store, clock=time.time).erase(tenant=TENANT) >= 3
+    assert getattr(make(**store, clock=time.time), method)(tenant=TENANT) >= 3
     assert cache.disabled() == ["an erased tenant"]
-    assert list(cache.stats("week").by["tenant"]) == ["Globex"] and cache.entries(tenant="Globex")
+    assert "Globex" in cache.stats("week").by["tenant"] and cache.entries(tenant="Globex")
     yield
 
 
-def test_an_erased_tenant_leaves_no_trace_in_the_file(make, on_file):
+@pytest.mark.parametrize("method", ["erase", "invalidate"])
+def test_an_erased_tenant_leaves_no_trace_in_the_file(make, on_file, method):
     found = [
         any(b"rich Widgets" in path.read_bytes() for path in on_file["url"].parent.iterdir())
-        for _ in fill_and_erase(make, **on_file)
+        for _ in fill_and_erase(make, method, **on_file)
     ]
     assert found == [True, False]
 

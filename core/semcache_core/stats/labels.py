@@ -31,5 +31,7 @@ def distance_bin(distance: float) -> float:
 
 def name_labels(names: Mapping[str, object], intent: str | None, arm: str | None) -> dict[str, str]:
     language = names.get("language") or names.get("locale")
-    labels = {"tenant": names.get("tenant"), "intent": intent, "language": language, "arm": arm}
+    tenant = names.get("tenant")
+    tenant = "(several)" if isinstance(tenant, list) else tenant  # an erasure could not find a list
+    labels = {"tenant": tenant, "intent": intent, "language": language, "arm": arm}
     return {"all": "", **{key: str(value) for key, value in labels.items() if value is not None}}

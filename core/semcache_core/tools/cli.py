@@ -63,14 +63,10 @@ class Output(click.Path):
         return path
 
 
-class Age(click.ParamType):
-    name = "age"
-    _SECONDS = (("s", 1), ("m", 60), ("h", 3600), ("d", 86400), ("w", 604800), ("", 1))
-
-    def convert(self, value: Any, param: Any, ctx: Any) -> float:
-        if not (age := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw]?)", str(value))):
-            self.fail(f"write 90s, 30m, 2h, 7d or 1w, not {value!r}.", param, ctx)
-        return float(age[1]) * dict(self._SECONDS)[age[2]]
+def _age(text: str) -> float:
+    if not (age := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw]?)", text)):
+        raise click.BadParameter(f"write 90s, 30m, 2h, 7d or 1w, not {text!r}.")
+    return float(age[1]) * {"m": 60, "h": 3600, "d": 86400, "w": 604800}.get(age[2], 1)
 
 
 def together(*decorators: Decorator) -> Decorator:
@@ -357,8 +353,13 @@ _conditions = together(
         for name in ("source", "intent", "topic", "tenant", "user", "model", "question")
     ),
     click.option("--containing", metavar="TEXT", help="Only with this in the question or answer."),
-    click.option("--older-than", type=Age(), help="Only stored before then, as in 30m, 2h or 7d."),
-    click.option("--newer-than", type=Age(), help="Only stored since then."),
+    click.option(
+        "--older-than",
+        type=_age,
+        metavar="AGE",
+        help="Only stored before then, as in 30m, 2h or 7d.",
+    ),
+    click.option("--newer-than", type=_age, metavar="AGE", help="Only stored since then."),
     click.option("--asked-by", help="Only what this person asked."),
     click.option("--entry-id", help="Only this entry."),
     _scope,

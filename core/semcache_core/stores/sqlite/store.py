@@ -137,6 +137,7 @@ class SQLiteStore(Store):
     def remove_counts(self, prefix: str = "") -> None:
         with self._database.transaction(write=True) as db:
             db.execute("DELETE FROM counts WHERE substr(name, 1, ?) = ?", [len(prefix), prefix])
+        self._database.scrub()  # their names may be a tenant's
 
     def purge(self) -> None:
         self._database.scrub()
