@@ -1,26 +1,29 @@
 """`SemCache`: LangChain's cache interface over the core's request path."""
 
 import asyncio
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from langchain_core.caches import BaseCache
 from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.language_models import LanguageModelInput
 from langchain_core.outputs import ChatGeneration, Generation
+from langchain_core.runnables import Runnable, RunnableConfig
 
 from langchain_semcache import generations
-from langchain_semcache.calls import Call, current_call
-from langchain_semcache.exchange import ModelExchange, carried_names
-from langchain_semcache.prompts import serialized_request
-from langchain_semcache.runs import watch_runs
-from semcache_core import Request, SemanticCache, SetupError
-from semcache_core._runtime.steps import Steps, arun, call, current_task, run
-from semcache_core.adapters import details_of
+from langchain_semcache.exchange import ModelExchange, serialized_request
+from langchain_semcache.model import call_of
+from langchain_semcache.runs import Call, current_call, runs
+from semcache_core import Request, Result, SemanticCache, SetupError, Stats
+from semcache_core.adapters import Steps, arun, call, current_task, details_of, run
 from semcache_core.stores import Location
 
+# LangChain ends a model's string with the call's sorted arguments, and `stop` is always there.
+_MADE_BY_LANGCHAIN = re.compile(r"\('stop', (?:None|\[)")
 _TEMPERATURE = re.compile(r"""["']temperature["'][:,] (\d+(?:\.\d+)?)""")
 
 
@@ -31,20 +34,18 @@ class SemCache(BaseCache):
         if isinstance(url, SemanticCache) and options:
             raise SetupError(f"Give {', '.join(options)} to SemanticCache(...), not beside it.")
         self.core = url if isinstance(url, SemanticCache) else SemanticCache(url, **options)
-        self._path = self.core.path
-        watch_runs()
 
     def lookup(self, prompt: str, llm_string: str) -> list[Generation] | None:
-        return run(self._path.failing_open(self._lookup(prompt, llm_string)))
+        return run(self.core.path.failing_open(self._lookup(prompt, llm_string)))
 
     async def alookup(self, prompt: str, llm_string: str) -> list[Generation] | None:
-        return await arun(self._path.failing_open(self._lookup(prompt, llm_string)))
+        return await arun(self.core.path.failing_open(self._lookup(prompt, llm_string)))
 
     def update(self, prompt: str, llm_string: str, return_val: Sequence[Generation]) -> None:
-        run(self._path.failing_open(self._update(prompt, llm_string, return_val)))
+        run(self.core.path.failing_open(self._update(prompt, llm_string, return_val)))
 
     async def aupdate(self, prompt: str, llm_string: str, return_val: Sequence[Generation]) -> None:
-        await arun(self._path.failing_open(self._update(prompt, llm_string, return_val)))
+        await arun(self.core.path.failing_open(self._update(prompt, llm_string, return_val)))
 
     def clear(self, **kwargs: Any) -> None:
         """Remove every entry or, given conditions, those that `invalidate` would."""
@@ -56,6 +57,35 @@ class SemCache(BaseCache):
     async def aclear(self, **kwargs: Any) -> None:
         await asyncio.to_thread(self.clear, **kwargs)
 
+    def invalidate(self, **conditions: object) -> int:
+        """Remove the entries that meet all conditions, as `SemanticCache.invalidate` does."""
+        return self.core.invalidate(**conditions)
+
+    async def ainvalidate(self, **conditions: object) -> int:
+        return await self.core.ainvalidate(**conditions)
+
+    def stats(self) -> Stats:
+        return self.core.stats()
+
+    def explain(
+        self,
+        model: Runnable[Any, Any] | str | Request,
+        messages: LanguageModelInput | None = None,
+        config: RunnableConfig | None = None,
+        **arguments: Any,
+    ) -> Result:
+        """What the cache would do with `model.invoke(messages, config, **arguments)`, and why.
+
+        The model is not called and nothing is recorded. A question alone is explained as
+        `SemanticCache.explain` does it.
+        """
+        if isinstance(model, str | Request) and messages is None:
+            return self.core.explain(model, **arguments)
+        if not isinstance(model, Runnable) or messages is None:
+            raise SetupError("explain() takes a model and then its messages, or a question alone.")
+        exchange = ModelExchange(self.core, call_of(model, messages, config, arguments))
+        return self.core.explain(run(exchange.describe()))
+
     def _lookup(self, prompt: str, llm_string: str) -> Steps[list[Generation] | None]:
         if (model_call := current_call(prompt, llm_string)) is None:
             return (yield from self._direct_lookup(prompt, llm_string))
@@ -66,7 +96,7 @@ class SemCache(BaseCache):
             misses.give_up()
             raise
         if found:
-            yield from self._path.failing_open(_replay_tokens(model_call, found[0]))
+            yield from self.core.path.failing_open(_replay_tokens(model_call, found[0]))
             return found
         misses.waiting.append(exchange)
         if model_call.chat and isinstance(task := (yield from current_task()), asyncio.Task):
@@ -82,8 +112,8 @@ class SemCache(BaseCache):
 
     def _direct_lookup(self, prompt: str, llm_string: str) -> Steps[list[Generation] | None]:
         restore = partial(generations.restore, chat=False, parse_as=None)
-        result = yield from self._path.lookup(
-            _direct_request(self.core, prompt, llm_string), restore=restore
+        result = yield from self.core.path.lookup(
+            _direct_request(prompt, llm_string), restore=restore
         )
         for generation in result.answer or ():
             if isinstance(generation, ChatGeneration):  # plain ones must come back equal
@@ -94,9 +124,11 @@ class SemCache(BaseCache):
         self, prompt: str, llm_string: str, answers: Sequence[Generation]
     ) -> Steps[None]:
         reply, reported = generations.to_reply(answers, None)
-        finish = self._path.finishes.settle(llm_string, reported, streamed=True)  # for all we know
-        yield from self._path.store(
-            _direct_request(self.core, prompt, llm_string), replace(reply, finish=finish)
+        finish = self.core.path.finishes.settle(
+            llm_string, reported, streamed=True
+        )  # for all we know
+        yield from self.core.path.store(
+            _direct_request(prompt, llm_string), replace(reply, finish=finish)
         )
 
 
@@ -134,13 +166,23 @@ class _Misses(BaseCallbackHandler):
             self.waiting.pop().abandon()
 
 
-def _direct_request(cache: SemanticCache, prompt: str, llm_string: str) -> Request:
+def _direct_request(prompt: str, llm_string: str) -> Request:
     """With no model in sight, its string is its identity, and other text is not a question."""
+    if _MADE_BY_LANGCHAIN.search(llm_string) or runs.in_chat_call():
+        _warn_of_hidden_model()
+        return Request(prompt, control={"skip": True})  # that string lacks the key and endpoint
     request = serialized_request(prompt) or Request(prompt, continuation=True)
     temperatures = map(float, _TEMPERATURE.findall(llm_string))
     parameters = {**request.parameters, "temperature": max(temperatures, default=None)}
-    names = carried_names(cache, watch_runs().current_metadata())
-    return replace(request, endpoint=llm_string, parameters=parameters, names=names)
+    return replace(request, endpoint=llm_string, parameters=parameters)
+
+
+@lru_cache(1)
+def _warn_of_hidden_model() -> None:
+    logging.getLogger("semcache").warning(
+        "SemCache: a call was bypassed because its model could not be found. If a cache of yours "
+        "wraps SemCache, let it delegate alookup and aupdate too. To cache streams, use cached()."
+    )
 
 
 def _replay_tokens(model_call: Call, generation: Generation) -> Steps[None]:

@@ -43,10 +43,10 @@ def identified(
         settings["default_temperature"] = settings.pop("temperature")
     extra = settings.pop("model_kwargs", None) or {}
     parameters = {**settings, **extra, **given, **request.parameters}
-    name = next(filter(None, map(parameters.get, ("model", "model_name", "model_id"))), None)
+    named = next(filter(None, map(parameters.get, ("model", "model_name", "model_id"))), None)
     return replace(
         request,
-        model=name if isinstance(name, str) else None,
+        model=named if isinstance(named, str) else None,
         endpoint=endpoint,
         host=connection.host,
         parameters=parameters,
@@ -66,7 +66,7 @@ def _integration_fields(kind: type[BaseLanguageModel[Any]]) -> dict[str, Any]:
 
 def _openai_address(model: object) -> dict[str, Any]:
     resource = getattr(model, "client", None) or getattr(model, "async_client", None)
-    client = getattr(resource, "_client", None)
+    client: Any = getattr(resource, "_client", None)
     if not hasattr(client, "_api_key_provider"):
         return {}
     names = ("base_url", "organization", "project")

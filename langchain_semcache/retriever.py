@@ -10,12 +10,10 @@ from langchain_core.runnables import Runnable, RunnableConfig, ensure_config, pa
 from langchain_core.runnables.utils import ConfigurableFieldSpec
 from pydantic import Field
 
-from langchain_semcache.exchange import carried_names
-from langchain_semcache.runs import sources_of, watch_runs
+from langchain_semcache.exchange import configured
+from langchain_semcache.runs import enclosing_configs, sources_of
 from semcache_core import Request, SemanticCache, SetupError
-from semcache_core._runtime.steps import Steps, arun, call, run
-from semcache_core.adapters.exchange import core_of
-from semcache_core.request.revalidation import Revalidation
+from semcache_core.adapters import Revalidation, Steps, arun, call, core_of, run
 
 
 def cached_retriever(
@@ -28,7 +26,6 @@ def cached_retriever(
     """
     if not isinstance(retriever, Runnable):
         raise SetupError("cached_retriever() takes a retriever: try store.as_retriever().")
-    watch_runs()
     return CachedRetriever(inner=retriever, core=core_of(cache), name=name)
 
 
@@ -69,14 +66,19 @@ class CachedRetriever(BaseRetriever):
     def _retrieve(
         self, invoke: Callable[..., Any], query: str, manager: Any, arguments: dict[str, Any]
     ) -> Steps[list[Document]]:
-        config = patch_config(arguments.pop("whole_config"), callbacks=manager.get_child())
-        retrieve = partial(invoke, config=config, **arguments)
+        config = arguments.pop("whole_config")
+
+        def retrieve(wording: str) -> Any:
+            # Handlers may stream their events to the asker, who must not see another's wording.
+            handlers: Any = manager.get_child() if wording == query else []
+            return invoke(wording, patch_config(config, callbacks=handlers), **arguments)
+
         if not isinstance(query, str):
             return list((yield from call(partial(retrieve, query))))
-        request = Request(
-            query,
-            endpoint=["retriever", self.name, self.inner.get_name()],
-            names=carried_names(self.core, manager.metadata),
+        request = configured(
+            Request(query, endpoint=["retriever", self.name, self.inner.get_name()]),
+            self.core,
+            [*enclosing_configs(), config, {"metadata": manager.metadata}],
         )
         revalidation: Revalidation[Document] = Revalidation(
             self.core.path, lambda d: d.page_content, sources_of

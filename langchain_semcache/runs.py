@@ -1,11 +1,16 @@
-"""Watches every LangChain run for what no cache is told."""
+"""Finds out what LangChain does not tell a cache: which call is asking, and what led to it.
 
+A cache is given only two strings. They lack the endpoint, the key, the config, and changes made
+to a model after its first call. No hook offers the model itself; the calling frame does. The
+rest comes from a handler that watches every run.
+"""
+
+import inspect
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cache
 from json import JSONDecodeError
 from typing import Any
 from uuid import UUID
@@ -14,9 +19,15 @@ from cachetools import LRUCache
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.documents import Document
 from langchain_core.exceptions import OutputParserException
+from langchain_core.language_models import BaseLanguageModel
+from langchain_core.messages import BaseMessage
+from langchain_core.runnables.config import var_child_runnable_config
 from langchain_core.tracers.context import register_configure_hook
 from pydantic import ValidationError
 
+Config = Mapping[str, Any]
+
+_DEPTH = 24  # frames, with room for a subclass or wrapper of the application's
 _latest_chat: ContextVar[UUID | None] = ContextVar("semcache_latest_chat", default=None)
 _QUESTION_NAMES = ("question", "query", "user_question", "user_query")
 _INPUT_NAMES = ("input", "user_input")  # a question only beside a context
@@ -26,11 +37,80 @@ _INPUT_NAMES = ("input", "user_input")  # a question only beside a context
 class Lineage:
     """What led to a model call."""
 
-    question: str | None
-    fillings: list[str]  # the prompt template's other values
-    sources: list[str]
-    documents: list[str]
-    output_schema: Any
+    configs: Sequence[Config] = ()  # from the outermost to the call's own
+    output_schema: Any = None
+    question: str | None = None
+    fillings: Sequence[str] = ()  # the prompt template's other values
+    documents: Sequence[Document] = ()
+    retried: bool = False
+
+
+@dataclass(frozen=True)
+class Call:
+    model: BaseLanguageModel[Any]
+    prompt: str | Sequence[BaseMessage]
+    arguments: dict[str, Any]
+    manager: Any  # a chat call's run manager, or this prompt's callback manager
+    lineage: Lineage
+    batch: Sequence[Any] = ()  # the managers of a string LLM's whole batch
+    rewritten: Sequence[str] = ()  # the strings that a wrapper around the cache has changed
+
+    @property
+    def chat(self) -> bool:
+        return not isinstance(self.prompt, str)
+
+
+def current_call(prompt: str, llm_string: str) -> Call | None:
+    """The call on whose behalf the cache is being asked, if it is in sight."""
+    frames = _model_frames()
+    if "llm_string" not in (here := next(frames, {})):
+        return None
+    strings = {"prompt": prompt, "llm_string": llm_string}
+    rewritten = [text for name, text in strings.items() if here.get(name) != text]
+    if "messages" in here:
+        if not (manager := here["run_manager"]):
+            return None
+        lineage = runs.lineage(manager)
+        return Call(
+            here["self"], here["messages"], _arguments(here), manager, lineage, (), rewritten
+        )
+    caller = next(frames)
+    managers = caller["callback_managers"]
+    position = here["missing_prompt_idxs"][here["i"]] if "new_results" in here else here["i"]
+    lineage = runs.lineage(managers[position], _configs(frames, position))
+    model, arguments = caller["self"], _arguments(caller)
+    return Call(model, here["prompt"], arguments, managers[position], lineage, managers, rewritten)
+
+
+def current_run_manager(model: object) -> Any:
+    """LangChain does not pass one to `_stream`."""
+    return next((v.get("run_manager") for v in _model_frames() if v.get("self") is model), None)
+
+
+def enclosing_configs() -> list[Config]:
+    return [var_child_runnable_config.get() or {}]
+
+
+def _model_frames() -> Iterator[dict[str, Any]]:
+    """The variables of LangChain's model code on the stack, the nearest first."""
+    frames, frame = [], inspect.currentframe()
+    for _ in range(_DEPTH):
+        if not (frame := frame and frame.f_back):
+            break
+        if frame.f_globals.get("__name__", "").startswith("langchain_core.language_models."):
+            frames.append(frame)
+    return (frame.f_locals for frame in frames)
+
+
+def _configs(frames: Iterator[dict[str, Any]], position: int = 0) -> list[Config]:
+    """The enclosing run's config and the call's. Handlers are not told of `configurable`."""
+    own = next((variables["config"] for variables in frames if "config" in variables), None)
+    own = own[position] if isinstance(own, list) else own
+    return [*enclosing_configs(), own or {}]
+
+
+def _arguments(variables: dict[str, Any]) -> dict[str, Any]:
+    return {**variables["kwargs"], "stop": variables["stop"]}
 
 
 @dataclass
@@ -39,7 +119,8 @@ class _Run:
     is_parser: bool = False
     query: str = ""
     output_schema: Any = None
-    metadata: Mapping[str, Any] = field(default_factory=dict)
+    configs: Sequence[Config] = ()
+    retried: bool = False
     # The latest of each beneath this run.
     variables: Mapping[str, Any] | None = None
     retrievals: deque[tuple[str, list[Document]]] = field(default_factory=lambda: deque(maxlen=32))
@@ -60,28 +141,28 @@ class Runs(BaseCallbackHandler):
         self._lock = threading.RLock()
         self._open: LRUCache[UUID | None, _Run] = LRUCache(20_000)  # an abandoned run never ends
 
-    def lineage(self, parent: UUID | None, own: UUID | None) -> Lineage:
+    def lineage(self, manager: Any, configs: Sequence[Config] = ()) -> Lineage:
         with self._lock:
-            above = list(self._upwards(parent))
+            own = self._open.get(getattr(manager, "run_id", None)) or _Run(None, configs=configs)
+            above = list(self._upwards(manager.parent_run_id))
             variables = next((run.variables for run in above if run.variables), {})
             retrievals = list(next((run.retrievals for run in above if run.retrievals), ()))
-            schema = run.output_schema if (run := self._open.get(own)) else None
         documents = [document for _, found in retrievals for document in found]
         lists = [value for value in variables.values() if isinstance(value, list)]
         documents += [item for value in lists for item in value if isinstance(item, Document)]
         question = _question(variables, [query for query, _ in retrievals])
         return Lineage(
+            [*own.configs, {"metadata": manager.metadata}],
+            own.output_schema,
             question,
             [str(value) for value in variables.values() if value is not question],
-            [source for document in documents for source in sources_of(document)],
-            [document.page_content for document in documents],
-            schema,
+            documents,
+            _is_retry(manager.tags) or any(run.retried for run in above),
         )
 
-    def current_metadata(self) -> Mapping[str, Any]:
-        """That of the chat call under way in this context, if there is one."""
+    def in_chat_call(self) -> bool:
         with self._lock:
-            return run.metadata if (run := self._open.get(_latest_chat.get())) else {}
+            return _latest_chat.get() in self._open
 
     def answered(self, parent: UUID | None, forget: Callable[[], None]) -> None:
         with self._lock:
@@ -90,8 +171,9 @@ class Runs(BaseCallbackHandler):
 
     def on_chain_start(self, serialized: Any, inputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
         parent, kind = kwargs.get("parent_run_id"), kwargs.get("run_type")
+        retried = _is_retry(kwargs.get("tags") or ())
         with self._lock:
-            self._open[run_id] = _Run(parent, is_parser=kind == "parser")
+            self._open[run_id] = _Run(parent, kind == "parser", retried=retried)
             if kind == "prompt" and (above := self._open.get(parent)):
                 above.variables = inputs if isinstance(inputs, Mapping) else {"": inputs}
 
@@ -105,11 +187,10 @@ class Runs(BaseCallbackHandler):
         self, serialized: Any, messages: Any, *, run_id: UUID, **kwargs: Any
     ) -> None:
         schema = kwargs.get("options", {}).get("ls_structured_output_format")
+        run = _Run(None, output_schema=schema, configs=_configs(_model_frames()))
         _latest_chat.set(run_id)
         with self._lock:
-            self._open[run_id] = _Run(
-                None, output_schema=schema, metadata=kwargs.get("metadata") or {}
-            )
+            self._open[run_id] = run
 
     def on_retriever_end(
         self, documents: Sequence[Document], *, run_id: UUID, **kwargs: Any
@@ -169,8 +250,11 @@ def _question(variables: Mapping[str, Any], queries: list[str]) -> str | None:
     return next((text for text in texts.values() if text in queries), None) or next(named, None)
 
 
-@cache
-def watch_runs() -> Runs:
-    runs = Runs()
-    register_configure_hook(ContextVar("semcache_runs", default=runs), inheritable=True)
-    return runs
+def _is_retry(tags: Sequence[str]) -> bool:
+    """`with_retry` tags each attempt after the first."""
+    return any(str(tag).startswith("retry:attempt:") for tag in tags)
+
+
+# On import, so that no run is half seen when the first cache is made or unpickled.
+runs = Runs()
+register_configure_hook(ContextVar("semcache_runs", default=runs), inheritable=True)

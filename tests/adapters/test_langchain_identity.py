@@ -386,7 +386,7 @@ def test_bedrock_api_keys_count(provider, monkeypatch):
         monkeypatch.setenv("AWS_BEARER_TOKEN_BEDROCK", key)
         client = boto3.Session().client("bedrock-runtime", "us-east-1", endpoint_url=provider.url)
         model = plain(ChatBedrockConverse, provider, client=client, bedrock_api_key=None)
-        return run(identified(Request(""), model, {})).endpoint
+        return digest(run(identified(Request(""), model, {})))
 
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "none")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "none")

@@ -1,6 +1,7 @@
 """What must, and what must not, separate two LangChain calls."""
 
 import time
+from functools import partial
 from pathlib import Path
 
 import httpx2
@@ -232,7 +233,7 @@ def test_a_tenant_in_metadata_separates_each_item_of_a_batch(chat, api, core, do
     do(model, "batch", [QUESTION] * 2, [{"metadata": {"tenant": name}} for name in "ab"])
     do(model, "batch", [QUESTION] * 3, [{"metadata": {"tenant": name}} for name in "cba"])
     do(model, "invoke", QUESTION)
-    assert (core.stats().exact, core.stats().entries) == (2, 4)
+    assert (core.stats().exact, core.stats().entries, core.stats().bypasses) == (2, 3, 1)
     assert core.invalidate(tenant="c") == 1
 
 
@@ -282,20 +283,44 @@ print(model.invoke({PARAPHRASE!r}).text)
     assert not any(b"-secret" in path.read_bytes() for path in tmp_path.iterdir())
 
 
-def test_behind_a_wrapper_that_hides_the_model_it_falls_back_on_the_strings(chat, cache, do):
-    inner = SemCache(cache)
+class Wrapper(BaseCache):
+    """Its async methods are the default ones, which run these in another thread."""
 
-    class Wrapper(BaseCache):  # its async methods run in an executor
-        lookup, update, clear = inner.lookup, inner.update, inner.clear
+    def __init__(self, inner, rewrite=lambda prompt, llm_string: (prompt, llm_string)):
+        self.inner, self.rewrite = inner, rewrite
 
-    asked = [
-        ({}, QUESTION),
-        ({}, PARAPHRASE),
-        ({"model": "gpt-4o"}, QUESTION),
-        *[({"temperature": 1}, QUESTION)] * 2,
-    ]
-    texts = [do(chat(cache=Wrapper(), **options), "invoke", q).text for options, q in asked]
-    assert texts == [f"Answer number {n}." for n in (1, 1, 2, 3, 4)]
-    for tenant in "ab":
-        do(chat(cache=Wrapper()), "invoke", OTHER, {"metadata": {"tenant": tenant}})
-    assert [cache.invalidate(tenant=tenant) for tenant in "ab"] == [1, 1]
+    def lookup(self, prompt, llm_string):
+        return self.inner.lookup(*self.rewrite(prompt, llm_string))
+
+    def update(self, prompt, llm_string, return_val):
+        self.inner.update(*self.rewrite(prompt, llm_string), return_val)
+
+    def clear(self):
+        self.inner.clear()
+
+
+@pytest.mark.parametrize("hashed", [False, True])
+async def test_behind_a_wrapper_that_hides_the_model_it_bypasses(chat, cache, hashed):
+    wrapper = Wrapper(SemCache(cache), lambda p, s: (p, str(hash(s)) if hashed else s))
+    texts = [(await chat(cache=wrapper, api_key=key).ainvoke(QUESTION)).text for key in "ab"]
+    assert (texts, cache.stats().bypasses) == (["Answer number 1.", "Answer number 2."], 2)
+
+
+async def test_a_string_llm_behind_such_a_wrapper_bypasses_too(api, cache):
+    for key in "ab":
+        await OpenAI(base_url=api.url, api_key=key, cache=Wrapper(SemCache(cache))).ainvoke(
+            QUESTION
+        )
+    assert (len(api.requests), cache.stats().bypasses) == (2, 2)
+
+
+@pytest.mark.parametrize(
+    "rewrite", [lambda p, s, team: (p, team + s), lambda p, s, team: (team + p, s)]
+)
+def test_what_a_wrapper_adds_to_the_strings_separates(chat, cache, rewrite):
+    def ask(team, key):
+        wrapper = Wrapper(SemCache(cache), partial(rewrite, team=team))
+        return chat(cache=wrapper, api_key=key).invoke(QUESTION).text
+
+    texts = [ask(*pair) for pair in ("ak", "bk", "aj", "ak")]
+    assert texts == [f"Answer number {n}." for n in (1, 2, 3, 1)]
