@@ -27,6 +27,10 @@ class Fault(Exception):
     """Inside the cache: a part of it failed. The message holds no text of the request."""
 
 
+class Busy(Fault):
+    """Inside the cache: a local model has more work than the request can wait for."""
+
+
 # "cut" is a stream that ended early; "other" is any reason that is not known to be whole.
 Finish = Literal["complete", "truncated", "cut", "refused", "failed", "other"]
 _ENCODED = re.compile(r"data:[\w/+.-]+;base64,|[A-Za-z0-9+/]{500}")

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from semcache_core._runtime.steps import Steps, wait
 from semcache_core._runtime.workers import WorkerPool
-from semcache_core.types import Bypass, Fault
+from semcache_core.types import Busy, Bypass, Fault
 
 T = TypeVar("T")
 
@@ -16,14 +16,15 @@ class Deadline:
     """The time that one lookup may still spend waiting."""
 
     def __init__(self, seconds: float) -> None:
-        self._whole = self._left = seconds
+        self.whole = self._left = seconds
 
     def spend(self, pool: WorkerPool, job: Callable[[], T]) -> Steps[T]:
         """Run the job. A local model is waited for only until its turn; it then finishes."""
+        late = Busy if pool.local_model else Fault
         if self._left <= 0:
-            raise Fault(f"no time was left for the {pool.name}")
+            raise late(f"no time was left for the {pool.name}")
         if pool.backlog_seconds() > self._left:
-            raise Fault(f"the {pool.name} is overloaded")
+            raise late(f"the {pool.name} is overloaded")
         if not (pool.local_model or pool.breaker.admits()):
             raise Fault(f"the {pool.name} keeps failing, so it is left alone for a moment")
         submitted = time.monotonic()
@@ -36,9 +37,9 @@ class Deadline:
         try:
             if not (yield from wait(future, self._left)):
                 if future.cancel() or not pool.local_model:
-                    had_its_chance, self._left = self._left > self._whole / 3, 0
+                    had_its_chance, self._left = self._left > self.whole / 3, 0
                     pool.give_up_on(future, submitted, blame=had_its_chance)
-                    raise Fault(f"the {pool.name} timed out")
+                    raise late(f"the {pool.name} timed out")
                 yield from wait(future, None)
         finally:
             future.cancel()

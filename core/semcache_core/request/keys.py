@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from semcache_core._runtime.digests import colocated, digest
 from semcache_core.headers import lasting_headers
@@ -17,8 +17,7 @@ _LABELS = ("user", "safety_identifier")
 _NO_EFFECT = {*_LABELS, "stream", "stream_options", "timeout", "store", "prompt_cache_key"}
 
 
-@dataclass(frozen=True)
-class History:
+class History(NamedTuple):
     """One way of counting a request's earlier turns. The first is always the turns as they are."""
 
     turns: object
@@ -35,12 +34,13 @@ class History:
         return ruling.reuse == "meaning" or not self.needs_meaning
 
 
-@dataclass(frozen=True)
-class Space:
+class Space(NamedTuple):
     """Entries that may answer for one another. Every key and vector partition derives from it."""
 
     id: str
     history: History
+    verbatim_key: str
+    key: str  # where the answer is, unless it fits only its own wording
     scope: str = ""
     intent: str | None = None
     private_to_user: bool | None = None  # None if the request names no user
@@ -50,17 +50,6 @@ class Space:
     def shared(self) -> bool:
         """Others own its entries, so a reported one is blocked for this scope, not removed."""
         return self.published or self.history.read_only
-
-    @property
-    def verbatim_key(self) -> str:
-        return colocated(self.id, "verbatim", self.history.question)
-
-    @property
-    def key(self) -> str:
-        """Where the answer is, unless it fits only its own wording."""
-        if not (self.intent or self.published):
-            return self.verbatim_key
-        return colocated(self.id, "canonical", canonical(self.history.question))
 
     def wording_key(self, matcher: str) -> str:
         return colocated(self.id, "wording", canonical(self.history.question), matcher)
@@ -85,9 +74,11 @@ def own_spaces(
         scope = _scope_digest(request, names, history.turns)
         for intent in (None, *intents):
             id_ = colocated(scope, "private", intent)
-            yield Space(id_, history, scope, intent, False if askers else None)
-            if askers:
-                yield Space(colocated(id_, askers), history, scope, intent, True)
+            for private in (False, True) if askers else (None,):
+                id_ = colocated(id_, askers) if private else id_
+                verbatim = colocated(id_, "verbatim", history.question)
+                key = _canonical_key(id_, history.question) if intent else verbatim
+                yield Space(id_, history, verbatim, key, scope, intent, private)
 
 
 def published_space(names: Names, question: str) -> Space:
@@ -120,13 +111,19 @@ def match_key(names: Names, asked: str, stored: str) -> str:
 
 
 def _published(names: object, question: str) -> Space:
-    return Space(digest("public", names), History([], question), published=True)
+    key = _canonical_key(id_ := digest("public", names), question)
+    return Space(id_, History([], question), key, key, published=True)
+
+
+def _canonical_key(space: str, question: str) -> str:
+    return colocated(space, "canonical", canonical(question))
 
 
 def _scope_digest(request: Request, names: Names, history: object) -> str:
     """All that changes the answer, apart from the question."""
     settings = {k: v for k, v in request.parameters.items() if k not in _NO_EFFECT}
-    settings["extra_headers"] = lasting_headers(settings.get("extra_headers") or {})
+    headers = settings.get("extra_headers")
+    settings["extra_headers"] = lasting_headers(headers) if headers else {}
     return colocated(
         shard_key(names),
         request.endpoint,

@@ -32,7 +32,7 @@ from semcache_core.stats.recorder import Recorder
 from semcache_core.stats.tally import Tally
 from semcache_core.stores.client import StoreClient
 from semcache_core.stores.contract import Kind, Store
-from semcache_core.types import Bypass, Fault, Reply, Request, Result, Usage
+from semcache_core.types import Busy, Bypass, Fault, Reply, Request, Result, Usage
 
 __all__ = ["Lookup", "Pipeline"]
 T = TypeVar("T")
@@ -99,9 +99,7 @@ class Pipeline:
     ) -> Steps[Result]:
         """Offer the model's answer to the store, and let the identical requests go on."""
         result, written = replace(lookup.result, answer=reply.answer), None
-        if lookup.query and sources:
-            query = replace(lookup.query, sources={**lookup.query.sources, **sources})
-            lookup = replace(lookup, query=query)
+        lookup = lookup.depending_on(sources) if sources else lookup
         try:
             if result.outcome == "miss":
                 seconds = time.monotonic() - lookup.ended
@@ -169,7 +167,7 @@ class Pipeline:
             yield from self.failing_open(self.writer.remove(entry_id))
 
     def flush(self) -> None:
-        self._client.flush()
+        self.writer.flush()
         self.audits.wait()
 
     def failing_open(self, steps: Steps[T]) -> Steps[T | None]:
@@ -192,7 +190,7 @@ class Pipeline:
     ) -> Steps[Lookup]:
         started, reader = time.monotonic(), self._reader
         request, versions = _unpack(question, sources)
-        admitted = query = lead = None
+        admitted = fetched = query = lead = None
         try:
             admitted = yield from self._admission.admit(
                 request,
@@ -202,7 +200,8 @@ class Pipeline:
                 restore=restore,
                 dry_run=dry_run,
             )
-            query = yield from self._ruled(admitted)
+            fetched = yield from reader.fetch(admitted, (yield from self.notes.histories(admitted)))
+            query = yield from self._admission.rule(fetched)
             found = yield from reader.exact(query)
             if not found.entry and query.ruling.reuse == "never":
                 raise Bypass(query.ruling.reason)
@@ -242,7 +241,10 @@ class Pipeline:
         if found.entry and query and query.control.refresh:
             reason = "the caller asked for a fresh answer"
             result = Result("miss", reason, intent=result.intent, arm=arm)
-        return Lookup(request, names, found, result, time.monotonic() - started, query, lead)
+        seconds = time.monotonic() - started
+        return Lookup(
+            request, names, found, result, seconds, query, lead, None if query else fetched
+        )
 
     def _ruled(self, admitted: Admitted) -> Steps[Query]:
         histories = yield from self.notes.histories(admitted)
@@ -258,7 +260,7 @@ class Pipeline:
         replaced = lookup.found.result if query and query.control.refresh else None
         try:
             if query is None:
-                raise Bypass("the store or the policy was not available")
+                raise (Busy if lookup.unruled else Bypass)(result.reason)
             if replaced and replaced.published:
                 raise Bypass("only an operator replaces a published answer")
             # The answer to a withheld hit is only compared, unless an error budget can use it.
@@ -269,7 +271,11 @@ class Pipeline:
             if replaced and replaced.entry_id:
                 yield from self.forget(replaced.entry_id)
         except Exception as error:
-            result = replace(result, not_stored_because=self._turned_away(error).reason)
+            fetched = query or lookup.unruled
+            if not (isinstance(error, Busy) and fetched and model_seconds is not None):
+                result = replace(result, not_stored_because=self._turned_away(error).reason)
+            elif not self.writer.write_later(fetched, reply, ttl, model_seconds):
+                result = replace(result, not_stored_because=str(error))
         self.audits.observe(lookup, reply, written)
         return result, written
 

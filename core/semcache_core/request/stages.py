@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -94,10 +94,20 @@ class Lookup:
     found: Found
     result: Result  # `found.result`, unless a hit is withheld
     seconds: float
-    query: Query | None = None  # None if nothing can be stored
+    query: Query | None = None  # None if the policy has not admitted it
     lead: Lead | None = None
+    unruled: Fetched | None = None  # if the policy's models were too busy to give a query
     audited: bool = False  # a hit that is served, and checked in the background
     ended: float = field(default_factory=time.monotonic)
+
+    def depending_on(self, sources: Versions) -> "Lookup":
+        """With the sources that were named while the answer was made."""
+        query, unruled = self.query, self.unruled
+        return replace(
+            self,
+            query=query and replace(query, sources={**query.sources, **sources}),
+            unruled=unruled and replace(unruled, sources={**unruled.sources, **sources}),
+        )
 
     @contextmanager
     def handing_over(self) -> Iterator[None]:

@@ -1,17 +1,21 @@
 """The stages that write: the write gate, the entry, and its way to the store."""
 
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import suppress
+from concurrent.futures import Future, wait
+from contextvars import copy_context
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from uuid import uuid4
 
 from semcache_core._runtime.deadline import Deadline
-from semcache_core._runtime.steps import Steps
+from semcache_core._runtime.forks import ForkSafe
+from semcache_core._runtime.steps import Steps, run
 from semcache_core._runtime.vectors import Vector
+from semcache_core._runtime.workers import WorkerPool
 from semcache_core.freshness import Versions, tags
 from semcache_core.hints import Control
+from semcache_core.matching.embedders import Embedder
 from semcache_core.matching.wording import trim
 from semcache_core.policy import (
     DEFAULT_INTENT,
@@ -29,15 +33,16 @@ from semcache_core.policy import (
 from semcache_core.records import Entry, off_flags, parsed
 from semcache_core.request.admission import Admission
 from semcache_core.request.keys import Space, published_flag, published_space
-from semcache_core.request.stages import Query
+from semcache_core.request.stages import Fetched, Query
 from semcache_core.scope import LABEL, Names, current_names
 from semcache_core.stats import tokens
 from semcache_core.stores.client import StoreClient
 from semcache_core.stores.contract import Record, Write
-from semcache_core.types import Bypass, Fault, Reply, Request, SetupError, strings_in
+from semcache_core.types import Busy, Bypass, Fault, Reply, Request, SetupError, strings_in
 
 _ADOPTIONS = 5  # tries
-_PUBLISHING_SECONDS = 30  # nobody's request is waiting
+_MOST_LATE = 2000
+_PATIENCE_SECONDS = 30  # where nobody's request is waiting
 _OVERTAKEN = "the cache is disabled, or was invalidated while the answer was made"
 
 
@@ -48,12 +53,17 @@ class Written:
     taken: Future[bool]
 
 
-class Writer:
+class Writer(ForkSafe):
     def __init__(
         self, client: StoreClient, admission: Admission, on_loss: Callable[[str], None]
     ) -> None:
         self._client, self._admission, self._on_loss = client, admission, on_loss
         self._options = admission.options
+        self._late_writers = WorkerPool("late writes", 1)
+        super().__init__()
+
+    def _reset(self) -> None:
+        self._late: set[Future[None]] = set()
 
     def write(
         self, query: Query, reply: Reply, ttl: float | None, model_seconds: float | None
@@ -62,13 +72,29 @@ class Writer:
         query = replace(query, deadline=Deadline(self._options.timeout))
         return (yield from self._write(query, query.targets, reply, ttl, model_seconds))
 
+    def write_later(
+        self, fetched: Fetched, reply: Reply, ttl: float | None, model_seconds: float
+    ) -> bool:
+        """Let an answer that was paid for wait its turn at busy models, if there is room."""
+        if len(self._late) >= _MOST_LATE:
+            return False
+        patient = replace(fetched, deadline=Deadline(_PATIENCE_SECONDS))
+        steps = self._write_late(patient, deepcopy(reply), ttl, model_seconds)
+        self._late.add(job := self._late_writers.submit(partial(copy_context().run, run, steps)))
+        job.add_done_callback(self._late.discard)
+        return True
+
+    def flush(self) -> None:
+        wait(self._late.copy(), _PATIENCE_SECONDS)
+        self._client.flush()
+
     def publish(
         self, question: str, answer: str, names: Names, sources: Versions, ttl: float | None
     ) -> Steps[str]:
         """The only way to an entry that other scopes read."""
         _check_publishable(question, answer, names)
         call = Call(Request(question), names, visible=True, published=True)
-        deadline, space = Deadline(_PUBLISHING_SECONDS), published_space(names, question)
+        deadline, space = Deadline(_PATIENCE_SECONDS), published_space(names, question)
         ruled = yield from self._admission.rules.rule(call, deadline)
         intent = ruled.intent or Intent(DEFAULT_INTENT)
         snapshot = yield from self._client.read([space.key], deadline)
@@ -133,10 +159,7 @@ class Writer:
         entry = yield from scanned([*strings_in(reply.answer), *request.texts()], compose, deadline)
         vector = None
         if query.matcher and entry.by_meaning:
-            # Without a vector it still serves exact hits, unless the caller is there to be told.
-            with suppress(*() if space.published else (Fault,)):
-                own = deadline if space.published else Deadline(self._options.timeout)
-                vector = yield from query.matcher.embedder.embed(trim(request.question), own)
+            vector = yield from self._embed(query, query.matcher.embedder, space)
         write = _as_write(query, space, entry, vector)
         taken = self._client.put(write)
         if model_seconds is not None:
@@ -146,6 +169,27 @@ class Writer:
         elif not taken.result():
             raise Bypass(_OVERTAKEN)
         return Written(entry, write, taken)
+
+    def _embed(self, query: Query, embedder: Embedder, space: Space) -> Steps[Vector | None]:
+        """While the application's embedder is down, an entry still serves exact hits."""
+        try:
+            question, deadline = trim(query.call.request.question), Deadline(query.deadline.whole)
+            return (yield from embedder.embed(question, deadline))
+        except Fault as fault:
+            if space.published or isinstance(fault, Busy):
+                raise
+            return None
+
+    def _write_late(
+        self, fetched: Fetched, reply: Reply, ttl: float | None, model_seconds: float
+    ) -> Steps[None]:
+        try:
+            rule = self._admission.rule
+            query = fetched if isinstance(fetched, Query) else (yield from rule(fetched))
+            if query.ruling.reuse != "never":
+                yield from self._write(query, query.targets, reply, ttl, model_seconds)
+        except (Bypass, Fault) as error:
+            self._on_loss(str(error))
 
     def _entry(
         self,
