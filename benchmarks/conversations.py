@@ -43,7 +43,9 @@ def main() -> None:
     data = parser.parse_args().data
     pairs = list({pair.a: pair for pair in datasets.covid_pairs(data) if pair.same}.values())
     chains = follow_ups(data)
-    openings, later, crossed = defaultdict(list), defaultdict(list), []
+    openings: dict[str, list[bool]] = defaultdict(list)
+    later: dict[str, list[bool]] = defaultdict(list)
+    crossed = []
     with OpenAIServer() as api:
         for number, chain in enumerate(tqdm(chains, leave=False, disable=None)):
             pair, other = pairs[number % len(pairs)], pairs[(number + len(pairs) // 2) % len(pairs)]

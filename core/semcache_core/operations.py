@@ -37,7 +37,7 @@ from semcache_core.records import (
     sample_tags,
     tenant_off_flag,
 )
-from semcache_core.request.keys import History, Space
+from semcache_core.request.keys import partition
 from semcache_core.scope import LABEL, checked
 from semcache_core.stats.costs import Costs
 from semcache_core.stats.report import LiveReport, LiveStats, live_report
@@ -199,7 +199,7 @@ class Operations:
         def found(record: Record, entry: Entry) -> Found:
             apart = None
             if embedder and vector is not None and record.vector is not None:
-                ours = Space(entry.space, History([], "")).partition(embedder.name, len(vector))
+                ours = partition(entry.space, embedder.name, len(vector))
                 apart = distance(vector, record.vector) if record.partition == ours else None
             return Found(entry, _contains(entry, text), apart)
 

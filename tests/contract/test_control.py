@@ -162,12 +162,13 @@ def test_a_published_number_is_the_same_tenant_as_its_text(make, published, aske
         assert not cache.lookup(QUESTION).hit
 
 
-def test_a_blocked_match_outlives_eviction(make):
+def test_a_blocked_match_outlives_eviction(make, clock):
     cache = make(max_entries=5)
     cache.store(QUESTION, "Yes.")
     cache.report_bad_hit(cache.lookup(PARAPHRASE))
     for number in range(30):
         cache.store(Request(OTHER, model=str(number)), "Lima.")
+        clock.now += 1
         assert cache.lookup(QUESTION).hit
     assert cache.lookup(PARAPHRASE).reason == "this match was found wrong before"
 

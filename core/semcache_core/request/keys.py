@@ -54,11 +54,12 @@ class Space(NamedTuple):
     def wording_key(self, matcher: str) -> str:
         return colocated(self.id, "wording", canonical(self.history.question), matcher)
 
-    def partition(self, embedder: str, size: int) -> str:
-        return colocated(self.id, embedder, size)
-
     def suits(self, ruling: Ruling) -> bool:
         return self.history.suits(ruling) and self.private_to_user in (None, ruling.private_to_user)
+
+
+def partition(space: str, embedder: str, size: int) -> str:
+    return colocated(space, embedder, size)
 
 
 def askers_in(request: Request) -> list[str]:

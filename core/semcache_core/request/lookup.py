@@ -25,7 +25,14 @@ from semcache_core.records import (
     sample_record,
 )
 from semcache_core.request.admission import Admission
-from semcache_core.request.keys import History, Space, match_key, own_spaces, published_spaces
+from semcache_core.request.keys import (
+    History,
+    Space,
+    match_key,
+    own_spaces,
+    partition,
+    published_spaces,
+)
 from semcache_core.request.stages import Admitted, Fetched, Found, Query
 from semcache_core.stores.client import StoreClient
 from semcache_core.stores.contract import Record, Write
@@ -125,7 +132,7 @@ class Reader:
             return passed_over or _miss(query, f"no exact match, and no other is tried: {why}")
         vector = yield from matcher.embedder.embed(trim(question), query.deadline)
         spaces = {s.id: s for s in query.spaces if s.published or s.intent == query.intent}
-        partitions = [s.partition(matcher.embedder.name, len(vector)) for s in spaces.values()]
+        partitions = [partition(space, matcher.embedder.name, len(vector)) for space in spaces]
         count = NEIGHBOURS if query.case else CANDIDATES
         neighbours = yield from self._client.nearest(partitions, vector, count, query.deadline)
         near: list[tuple[Entry, float]] = []

@@ -32,7 +32,7 @@ from semcache_core.policy import (
 )
 from semcache_core.records import Entry, off_flags, parsed
 from semcache_core.request.admission import Admission
-from semcache_core.request.keys import Space, published_flag, published_space
+from semcache_core.request.keys import Space, partition, published_flag, published_space
 from semcache_core.request.stages import Fetched, Query
 from semcache_core.scope import LABEL, Names, current_names
 from semcache_core.stats import tokens
@@ -237,8 +237,8 @@ def _as_write(query: Query, space: Space, entry: Entry, vector: Vector | None) -
         entry.key, query.kind, body, entry.tags(), entry.expires_at, pinned=space.published
     )
     if query.matcher and vector is not None:
-        partition = space.partition(query.matcher.embedder.name, len(vector))
-        record = replace(record, partition=partition, vector=vector)
+        among = partition(space.id, query.matcher.embedder.name, len(vector))
+        record = replace(record, partition=among, vector=vector)
     # Publishing is the application's own act, so it works while the cache is disabled.
     switches = () if space.published else off_flags(entry.intent, query.call.names)
     return Write(record, query.invalidation_token, switches)
