@@ -1,36 +1,41 @@
 """How long an operator waits, on a small store and a large one.
 
-Run as `python -m benchmarks.operating [REDIS_URL]`. The embedder is a stand-in, to fill the stores
-quickly; a search embeds only its one text.
+Run as `python -m benchmarks.operating [REDIS_URL]`. It empties that server's namespace "benchmark".
 """
 
 import sys
 import tempfile
 import time
-import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from semcache_core import Policy, Request, SemanticCache
+from semcache_core import SemanticCache
+from semcache_core._runtime.digests import colocated
+from semcache_core._runtime.vectors import unit
+from semcache_core.records import Entry
+from semcache_core.stores import Store, Write, open_store
 
 SIZES = (10_000, 100_000)
-_LETTERS = str.maketrans("0123456789", "bdfgklmnpr")
 
 
-def embed(text: str) -> np.ndarray:
-    return np.random.default_rng(zlib.crc32(text.encode())).normal(size=384)
+def fill(cache: SemanticCache, store: Store, size: int) -> None:
+    """Copy one real entry, which is quicker than embedding. 100 copies are of the model "old"."""
+    cache.store("How do I export a report?", "Open the File menu. " * 24, sources=["doc"])
+    (record,), rng = store.scan("entry"), np.random.default_rng(0)
+    entry = Entry.model_validate_json(record.body)
 
+    def copy(number: int) -> Write:
+        key, model = colocated(record.key, number), "old" if number <= 100 else "new"
+        own = entry.model_copy(update={"id": key, "key": key, "model": model, "question": key})
+        body, vector = own.model_dump_json().encode(), unit(rng.normal(size=384))
+        return Write(replace(record, key=key, body=body, tags=own.tags(), vector=vector))
 
-def fill(cache: SemanticCache, size: int) -> None:
-    """The model "model-0" writes 100 of the entries."""
-    for number in range(size):
-        question = f"What is the meaning of the word a{str(number).translate(_LETTERS)}o?"
-        cache.store(
-            Request(question, model=f"model-{min(number // 100, 1)}"), "It is a word. " * 30
-        )
+    for start in range(1, size, 500):
+        store.write(list(map(copy, range(start, min(start + 500, size)))))
 
 
 def seconds(step: Callable[[], object]) -> str:
@@ -39,16 +44,15 @@ def seconds(step: Callable[[], object]) -> str:
     return f"{time.perf_counter() - started:.2f}"
 
 
-def measure(place: str, size: int, file: Path) -> list[str]:
-    policy = Policy.unscreened(far=0.1)
-    with SemanticCache(place, policy=policy, embedder=embed, timeout=30, ttl=86400) as cache:
-        fill(cache, size)
-        assert cache.stats().entries == size
+def measure(store: Store, size: int, file: Path) -> list[str]:
+    with SemanticCache(store, timeout=30, ttl=86400) as cache:
+        cache.clear()
+        fill(cache, store, size)
         steps: list[Callable[[], object]] = [
             cache.entries,
-            partial(cache.invalidate, model="model-0"),
+            partial(cache.invalidate, model="old"),
             partial(cache.invalidate, older_than=80_000),
-            partial(cache.search, "What does this word mean?"),
+            partial(cache.search, "Where are the reports?"),
             partial(cache.export, file),
         ]
         times = list(map(seconds, steps))
@@ -63,7 +67,8 @@ if __name__ == "__main__":
     print("|---" * 7 + "|")
     with tempfile.TemporaryDirectory() as folder:
         for size in SIZES:
-            places = [("A file", f"{folder}/{size}.db"), *(("Redis", url) for url in sys.argv[1:])]
-            for name, place in places:
-                times = measure(place, size, Path(folder, "export.jsonl"))
+            stores = {"A file": open_store(f"{folder}/{size}.db")}
+            stores |= {"Redis": open_store(url, namespace="benchmark") for url in sys.argv[1:]}
+            for name, store in stores.items():
+                times = measure(store, size, Path(folder, "export.jsonl"))
                 print(f"| {name}, {size:,} entries | {' | '.join(times)} |", flush=True)
