@@ -68,7 +68,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         for size in SIZES:
             stores = {"A file": open_store(f"{folder}/{size}.db")}
-            stores |= {"Redis": open_store(url, namespace="benchmark") for url in sys.argv[1:]}
+            if sys.argv[1:]:
+                stores["Redis"] = open_store(sys.argv[1], namespace="benchmark")
             for name, store in stores.items():
                 times = measure(store, size, Path(folder, "export.jsonl"))
                 print(f"| {name}, {size:,} entries | {' | '.join(times)} |", flush=True)
