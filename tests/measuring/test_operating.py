@@ -3,6 +3,7 @@
 import json
 import sqlite3
 import time
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -10,6 +11,9 @@ import pytest
 import redis
 
 from semcache_core import Request, SetupError, scope
+from semcache_core.records import Entry, call_tags
+from semcache_core.stores import Write, open_store
+from semcache_core.stores.formats import MIGRATED
 from tests.helpers import OTHER, PARAPHRASE, QUESTION, TRAP, python
 from tests.measuring.test_command import semcache
 
@@ -46,6 +50,18 @@ def test_a_dry_run_counts_what_invalidate_then_removes(cache, clock, conditions,
     assert len(asked(cache)) == 3
     assert cache.invalidate(**conditions) == len(removed)
     assert asked(cache) == sorted({QUESTION, TRAP, OTHER} - set(removed))
+
+
+def test_an_entry_of_store_format_1_is_found_by_its_model_and_question(make):
+    cache = make(url=(store := open_store(":memory:")), clock=time.time)
+    for question in (QUESTION, TRAP, OTHER):
+        cache.store(Request(question, model="large" if question == OTHER else "small"), "Yes.")
+    for record in list(store.scan("entry")):
+        entry = Entry.model_validate_json(record.body)
+        older = record.tags - call_tags(entry.model, entry.question) | {MIGRATED}
+        store.write([Write(replace(record, tags=older))])
+    assert (cache.invalidate(question=TRAP), asked(cache, model="small")) == (1, [QUESTION])
+    assert (cache.invalidate(model="small"), asked(cache)) == (1, [OTHER])
 
 
 def test_an_answer_in_the_making_is_not_stored_after_its_model_is_invalidated(cache):

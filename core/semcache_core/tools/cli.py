@@ -182,9 +182,7 @@ def imported(name: str) -> Any:
 def operations(
     store: str, namespace: str | None, *, create: bool = False, embedder: Embedder | None = None
 ) -> Operations:
-    opened = open_store(
-        store, namespace=namespace, max_entries=None, clock=time.time, create=create
-    )
+    opened = open_store(store, namespace=namespace, create=create)
     return click.get_current_context().with_resource(Operations(opened, time.time, embedder))
 
 
@@ -519,7 +517,7 @@ def erase_command(store: str, namespace: str | None, as_json: bool, **who: str |
 def restore_command(store: str, namespace: str | None, as_json: bool) -> None:
     """Bring back the entries that were set aside after a crash or a failover.
 
-    Some of them may have been invalidated just before it, so repeat your recent invalidations.
+    Some of them may have been invalidated just before it, so repeat recent invalidations first.
     """
     restored = operations(store, namespace).restore()
     show({"restored": restored}, as_json, f"Entries restored: {restored:,}")
@@ -598,7 +596,7 @@ def warm_command(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Publish approved answers to the public layer.
+    """Publish approved answers from a file.
 
     FILE has the columns question and answer, and optionally source. A row is for everyone, unless
     --scope or its own tenant, user, locale, language or plan narrows that. Any other column is

@@ -13,6 +13,10 @@ from semcache_core.operations import Operations
 from semcache_core.stores import open_store
 from semcache_core.types import SetupError, StoreError
 
+_KEPT_ON_DISK = (
+    "Redis's append-only file and snapshot keep removed text until they are rewritten. "
+    "`semcache erase` does that."
+)
 _EXTRAS = {
     "langchain": "langchain_core",
     "llamaindex": "llama_index",
@@ -29,6 +33,7 @@ class Diagnosis(Displayed):
     models: str
     store: str
     extras: str
+    notes: list[str]
 
 
 def download(folder: str | os.PathLike[str] | None = None) -> list[Path]:
@@ -36,7 +41,7 @@ def download(folder: str | os.PathLike[str] | None = None) -> list[Path]:
     homes = []
     for files in (MINILM, DEBERTA):
         try:
-            home = source = files.download()
+            home = source = files.locate()
         except Exception as error:
             raise SetupError(
                 f"Cannot download {files.repo} from huggingface.co: {error}"
@@ -59,9 +64,7 @@ def doctor(url: str | None = None, *, namespace: str | None = None) -> Diagnosis
         store = "a file that the first cache will create"
     elif url:
         try:
-            opened = open_store(
-                url, namespace=namespace, max_entries=None, clock=time.time, create=False
-            )
+            opened = open_store(url, namespace=namespace, create=False)
             with Operations(opened, time.time) as cache:
                 problems += [
                     f"Disabled: {'everything' if name == '*' else name}. Run `semcache enable`."
@@ -73,4 +76,6 @@ def doctor(url: str | None = None, *, namespace: str | None = None) -> Diagnosis
             store = "not usable"
             problems.append(str(error.__cause__ if isinstance(error, StoreError) else error))
     extras = ", ".join(extra for extra, module in _EXTRAS.items() if find_spec(module)) or "none"
-    return Diagnosis(not problems, problems, "missing" if absent else "at hand", store, extras)
+    notes = [_KEPT_ON_DISK] if url and "://" in url else []
+    models = "missing" if absent else "at hand"
+    return Diagnosis(not problems, problems, models, store, extras, notes)

@@ -23,19 +23,15 @@ class ModelFiles:
     def locate(self, folder: Path | None = None) -> Path:
         """Return the directory that holds the files, downloading them if no folder is named."""
         if folder is None:
+            from huggingface_hub import hf_hub_download
+
             if not self.at_hand(None):
                 _reach_hub()
-            return self.download()
+            paths = [hf_hub_download(self.repo, n, revision=self.revision) for n in self.names]
+            return Path(paths[0]).parent
         if not self.at_hand(folder):
             raise SetupError(f"{folder} lacks {self.repo}. Run `semcache download --to {folder}`.")
         return self.home(folder)
-
-    def download(self) -> Path:
-        """Into Hugging Face's cache, unless the files are there already."""
-        from huggingface_hub import hf_hub_download
-
-        paths = [hf_hub_download(self.repo, name, revision=self.revision) for name in self.names]
-        return Path(paths[0]).parent
 
     def home(self, folder: Path) -> Path:
         return folder / self.repo.split("/")[1]
