@@ -19,7 +19,7 @@ from semcache_core.records import Entry, parsed
 from semcache_core.stores.contract import Record, Store, Write
 from semcache_core.types import SetupError
 
-_BATCH = 200
+_BATCH = 50  # Redis indexes each vector as it is written, and serves nobody meanwhile
 _Digest = Annotated[str, Field(pattern=r"^[0-9a-f]+$")]
 
 

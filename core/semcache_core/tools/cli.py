@@ -64,9 +64,9 @@ class Output(click.Path):
 
 
 def _age(text: str) -> float:
-    if not (age := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw]?)", text)):
+    if not (age := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text)):
         raise click.BadParameter(f"write 90s, 30m, 2h, 7d or 1w, not {text!r}.")
-    return float(age[1]) * {"m": 60, "h": 3600, "d": 86400, "w": 604800}.get(age[2], 1)
+    return float(age[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}[age[2]]
 
 
 def together(*decorators: Decorator) -> Decorator:
