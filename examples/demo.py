@@ -7,7 +7,7 @@ from langchain_core.language_models import SimpleChatModel
 from langchain_core.messages import BaseMessage
 
 from langchain_semcache import SemCache
-from semcache_core import Event, depends_on, scope
+from semcache_core import depends_on, scope
 
 
 class StandInModel(SimpleChatModel):
@@ -24,17 +24,17 @@ class StandInModel(SimpleChatModel):
         return f"stand-in model's answer {self.calls}"
 
 
-events: list[Event] = []
-cache = SemCache(on_event=events.append)
+cache = SemCache()
 set_llm_cache(cache)
 model = StandInModel()
 
 
 def ask(title: str, question: str, tenant: str = "acme") -> None:
     with scope(tenant=tenant), depends_on("doc:security"):
-        answer = model.invoke(question).text
+        reply = model.invoke(question)
+    details = reply.response_metadata["semcache"]
     print(f"{title}\n  [{tenant}] {question}")
-    print(f"  {events[-1].outcome}: {events[-1].reason}\n  -> {answer}\n")
+    print(f"  {details['outcome']}: {details['reason']}\n  -> {reply.text}\n")
 
 
 ask("A new question", "How do I enable two-step verification?")
@@ -43,6 +43,6 @@ ask("A paraphrase", "How can I turn on two-step verification?")
 ask("A near match that must not hit", "How do I disable two-step verification?")
 ask("Another tenant", "How do I enable two-step verification?", tenant="globex")
 ask("A personal question", "What is my balance?")
-removed = cache.core.invalidate(source="doc:security")
+removed = cache.invalidate(source="doc:security")
 ask(f"After invalidating a source ({removed} entries)", "How do I enable two-step verification?")
-print(f"{len(events)} questions, {model.calls} calls to the stand-in model.")
+print(f"{cache.stats().requests} questions, {model.calls} calls to the stand-in model.")

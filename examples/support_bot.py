@@ -13,13 +13,13 @@ from uuid import uuid4
 import redis
 from langchain_core.documents import Document
 from langchain_core.prompts import ChatPromptTemplate
-from langchain_core.runnables import RunnableParallel, RunnablePassthrough
+from langchain_core.runnables import RunnableConfig, RunnableParallel, RunnablePassthrough
 from langchain_core.vectorstores import InMemoryVectorStore
 from langchain_openai import ChatOpenAI
 from pydantic import SecretStr
 
 from langchain_semcache import SemCache, cached, cached_retriever
-from semcache_core import Event, SemanticCache, calibrate, scope
+from semcache_core import SemanticCache, calibrate
 from stand_ins.embeddings import LocalEmbeddings
 from stand_ins.openai_server import OpenAIServer
 from stand_ins.redis_server import redis_with_search
@@ -54,12 +54,8 @@ def quote_best_page(body: Json) -> str:
 
 class Bot:
     def __init__(self, api: OpenAIServer, **options: Any) -> None:
-        # A miss's reason is not on the message, so it is taken from the request's event.
-        self.events: list[Event] = []
         # The long timeout keeps this walk repeatable on a busy machine.
-        self.cache = SemanticCache(
-            require=["tenant"], on_event=self.events.append, timeout=30, **options
-        )
+        self.cache = SemanticCache(require=["tenant"], timeout=30, **options)
         model = ChatOpenAI(model="stand-in", base_url=api.url, api_key=SecretStr("none"))
         self.model = cached(model, SemCache(self.cache))  # set_llm_cache would not see streams
         self.pages = {tenant: InMemoryVectorStore(LocalEmbeddings()) for tenant in HELP_CENTRES}
@@ -71,11 +67,13 @@ class Bot:
         retriever = cached_retriever(search, self.cache, name=tenant)
         inputs = RunnableParallel(context=retriever | joined, question=RunnablePassthrough())
         print(f"  {tenant} {user}: {question} -> ", end="")
-        # asked_by labels entries for erasure; user= would stop colleagues from sharing them.
-        with scope(tenant=tenant, asked_by=user):  # a chain's stream must be read inside it
-            async for chunk in (inputs | PROMPT | self.model).astream(question):
-                print(chunk.text, end="", flush=True)
-        print(f"\n    {self.events[-1].outcome}: {self.events[-1].reason}")
+        # The tenant keeps answers apart. The user only labels them, for erasure.
+        config: RunnableConfig = {"metadata": {"tenant": tenant, "user": user}}
+        details: dict[str, Any] = {}
+        async for chunk in (inputs | PROMPT | self.model).astream(question, config):
+            details = chunk.response_metadata.get("semcache", details)
+            print(chunk.text, end="", flush=True)
+        print(f"\n    {details['outcome']}: {details['reason']}")
 
 
 def records_holding(text: str, url: str, namespace: str) -> int:
@@ -123,7 +121,7 @@ async def main(url: str, api: OpenAIServer) -> None:
         await bot.ask("acme", "user-5", INVITE)
         await cache.aflush()  # answers are written after the response has gone
         before = [records_holding(text, url, namespace) for text in (INVITE, "user-5")]
-        print(f"  entries erased: {await cache.ainvalidate(tenant='acme', asked_by='user-5')}")
+        print(f"  entries erased: {await cache.ainvalidate(tenant='acme', user='user-5')}")
         for text, count in zip((INVITE, "user-5"), before, strict=True):
             print(f"  records with {text!r}: {count}, now {records_holding(text, url, namespace)}")
 
