@@ -158,7 +158,7 @@ def test_the_users_http_settings_are_kept(cache, api, library):
             )
         )
     assert (len(hooked), api.headers[0]["x-team"], hooked[0].extensions["timeout"]["read"]) == (
-        1,
+        2,  # a hook may say who is asking, so it runs before a hit too
         "a",
         7,
     )

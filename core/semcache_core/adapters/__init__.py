@@ -19,7 +19,7 @@ from semcache_core.adapters.identity import (
 from semcache_core.adapters.prefix import MARK, Part, parts_to_mark, prompt_cache_key
 from semcache_core.adapters.replies import usage_in, with_new_call_ids, without_spend
 from semcache_core.details import details_of
-from semcache_core.headers import lasting_headers
+from semcache_core.headers import control_in, lasting_headers
 from semcache_core.hints import around
 from semcache_core.policy.finishing import Reported, reported_finish
 from semcache_core.request.revalidation import Revalidation
@@ -40,6 +40,7 @@ __all__ = [  # noqa: RUF022 (grouped by job)
     "Message",
     "chat_request",
     "around",
+    "control_in",
     # Describing the model
     "settings_of",
     "connection_of",

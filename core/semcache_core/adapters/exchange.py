@@ -1,8 +1,9 @@
 """One model call of an adapter, plain or streamed, sync or async."""
 
 import functools
+import re
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
-from contextlib import AsyncExitStack, ExitStack, suppress
+from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, Generic, TypeVar, cast
 
@@ -25,6 +26,10 @@ def core_of(cache: object) -> SemanticCache:
     if not isinstance(core, SemanticCache):
         raise SetupError(f"Pass a SemanticCache or a SemCache, not {type(cache).__name__}.")
     return core
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text.casefold()))
 
 
 def _same(value: Any) -> Any:
@@ -84,8 +89,8 @@ class Exchange(Generic[A]):
         answer = functools.cache(answer)
         lookup, self._lookup = self._lookup, None
         if lookup:
-            result = yield from self._path.finish(lookup, self._reply(answer, streamed=streamed))
-            self.details.update(details_of(result))
+            reply = self._reply(answer, streamed=streamed)
+            self.details.update(details_of((yield from self._path.finish(lookup, reply))))
         with suppress(Exception):  # an answer that we cannot read is still the caller's
             self.mark(answer(), self.details)
 
@@ -101,7 +106,11 @@ class Exchange(Generic[A]):
                 self.details["entry_id"], published=self.details["published"]
             )
 
+    def recall_note(self, id_: str) -> Steps[Any]:
+        return self._path.failing_open(self._path.notes.recall(id_))
+
     def keep_note(self, id_: str, data: Any) -> Steps[None]:
+        """Keep data about a hit, for a later request in the same scope to recall by its id."""
         if self._hit:
             yield from self._path.failing_open(self._path.notes.keep(id_, data, self._hit))
 
@@ -129,12 +138,18 @@ class Exchange(Generic[A]):
         self,
         ask: Callable[[], Iterable[C]],
         replay: Callable[[A], Iterable[C]],
-        merge: Callable[[list[C]], A],
+        merge: Callable[[list[Any]], A],
+        keep: Callable[[C], object] = _same,
     ) -> Iterator[C]:
-        """Pass chunks on as they come, and at the end store what they merge into."""
-        if (
-            hit := run(self.begin(lambda: call(lambda: merge(list(ask()))), streamed=True))
-        ) is not None:
+        """Pass chunks on as they come, and at the end store what they merge into.
+
+        `replay` cuts a hit into chunks. `keep` gives what `merge` needs of each chunk.
+        """
+
+        def whole() -> A:
+            return merge(list(map(keep, ask())))
+
+        if (hit := run(self.begin(lambda: call(whole), streamed=True))) is not None:
             yield from replay(hit)
             return
         with ExitStack() as ending:
@@ -143,18 +158,20 @@ class Exchange(Generic[A]):
             if hasattr(source, "close"):
                 ending.callback(source.close)
             for chunk in source:
-                chunks.append(chunk)
-                yield chunk
+                chunks.append(keep(chunk))
+                with self.handing_over():
+                    yield chunk
             run(self.finish(lambda: merge(chunks), streamed=True))
 
     async def astream(
         self,
         ask: Callable[[], Any],
         replay: Callable[[A], Iterable[C]],
-        merge: Callable[[list[C]], A],
+        merge: Callable[[list[Any]], A],
+        keep: Callable[[C], object] = _same,
     ) -> AsyncGenerator[C, None]:
         async def whole() -> A:
-            return merge([chunk async for chunk in await arun(call(ask))])
+            return merge([keep(chunk) async for chunk in await arun(call(ask))])
 
         if (hit := await arun(self.begin(lambda: call(whole), streamed=True))) is not None:
             for chunk in replay(hit):
@@ -166,9 +183,20 @@ class Exchange(Generic[A]):
             if hasattr(source, "aclose"):
                 ending.push_async_callback(source.aclose)
             async for chunk in source:
-                chunks.append(chunk)
-                yield chunk
+                chunks.append(keep(chunk))
+                with self.handing_over():
+                    yield chunk
             await arun(self.finish(lambda: merge(chunks), streamed=True))
+
+    def quotes_another(self, text: str) -> bool:
+        """Whether this part of a hit, such as its reasoning, has a word of another asker's."""
+        stored = self._hit.result.matched if self._hit else None
+        theirs = _words(stored or "") - _words(self.request.question)
+        return bool(theirs and theirs & _words(text))
+
+    def handing_over(self) -> AbstractContextManager[None]:
+        """Around a wait for a stream's reader, who may have left. Others then stop waiting too."""
+        return self._lookup.handing_over() if self._lookup else nullcontext()
 
     def _reply(self, answer: Callable[[], A], *, streamed: bool) -> Reply:
         try:

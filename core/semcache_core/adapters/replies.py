@@ -59,8 +59,8 @@ def with_new_call_ids(data: Any, call_ids: Iterable[str | None]) -> Any:
     def renamed(value: Any, key: str = "") -> Any:
         if isinstance(value, dict) and key not in _ARGUMENT_KEYS:
             return {k: renamed(item, k) for k, item in value.items()}
-        if isinstance(value, list):
-            return [renamed(item) for item in value]
+        if isinstance(value, list) and key not in _ARGUMENT_KEYS:
+            return [renamed(item, key) for item in value]
         return new.get(value, value) if key in _CALL_ID_KEYS and isinstance(value, str) else value
 
     return renamed(data)

@@ -3,12 +3,11 @@
 import json
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 from uuid import uuid4
 
-from semcache_core import Reply, Request
 from semcache_core.adapters import (
     Message,
     Reported,
@@ -16,14 +15,15 @@ from semcache_core.adapters import (
     reported_finish,
     with_new_call_ids,
 )
+from semcache_core.types import Reply, Request
 
 Json = dict[str, Any]
 PATH = "/chat/completions"
 PROMPT_KEYS = ("messages",)
-LAST_EVENT = re.compile(rb"^data: ?\[DONE\]")
 NO_USAGE = {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0}
 _NOT_EXTRA = ("role", "content", "tool_calls", "tool_call_id", "parsed", "annotations")
-_SENT_WHOLE = ("role", "id", "type", "finish_reason")
+_SENT_WHOLE = ("role", "id", "type", "severity", "native_finish_reason")
+_REASONING = re.compile("reasoning|thinking")
 
 
 def request(body: Json) -> Request:
@@ -70,9 +70,28 @@ def fresh(completion: Json, body: Json) -> Json:
     return {**with_new_call_ids(completion, ids), **new}
 
 
-def assemble(chunks: list[Json]) -> Json:
-    """The completion that a stream adds up to."""
-    if any("error" in chunk for chunk in chunks):
+def drop_reasoning(completion: Json, quotes: Callable[[str], bool]) -> None:
+    for message in (choice["message"] for choice in completion["choices"]):
+        for key in filter(_REASONING.match, message):
+            value = message[key]
+            # The provider wants signed reasoning back unchanged with a tool's result.
+            signed = _calls(message) and "'signature':" in str(value)
+            if value and not signed and quotes(str(value)):
+                message[key] = type(value)()
+
+
+def is_last(data: object) -> bool:
+    return data == b"[DONE]"
+
+
+def assemble(chunks: list[Any]) -> Json:
+    """The completion that a stream adds up to.
+
+    The SDK's `ChatCompletionStreamState` will not do. It raises on Azure's filter chunks and on
+    annotations, doubles a role or an id that a server repeats, and drops late citations.
+    """
+    chunks = [chunk for chunk in chunks if not is_last(chunk)]
+    if any(chunk.get("error") for chunk in chunks):
         raise ValueError("the stream reported an error")
     choices = _merged([chunk.get("choices") or [] for chunk in chunks])
     for choice in choices:
@@ -86,26 +105,27 @@ def assemble(chunks: list[Json]) -> Json:
 
 def events(completion: Json, body: Json) -> Iterator[str]:
     head = {**completion, "object": "chat.completion.chunk", "usage": None}
-    chunks = []
-    for choice in completion["choices"]:
-        delta = dict(choice["message"])
-        if delta.get("tool_calls"):
-            delta["tool_calls"] = [{**c, "index": i} for i, c in enumerate(delta["tool_calls"])]
-        blank: Json = {"index": choice["index"], "delta": {}, "finish_reason": None}
-        chunks += [
-            head | {"choices": [blank | {"delta": {"role": "assistant"}}]},
-            head
-            | {
-                "choices": [
-                    blank | {"delta": delta | {"role": None}, "logprobs": choice.get("logprobs")}
-                ]
-            },
-            head | {"choices": [blank | {"finish_reason": choice.get("finish_reason") or "stop"}]},
-        ]
+    chunks = [head | {"choices": [p]} for choice in completion["choices"] for p in _pieces(choice)]
     if (body.get("stream_options") or {}).get("include_usage"):
         chunks.append(head | {"choices": [], "usage": completion["usage"]})
     for data in [*map(json.dumps, chunks), "[DONE]"]:
         yield f"data: {data}\n\n"
+
+
+def _pieces(choice: Json) -> Iterator[Json]:
+    """As a model sends them, since readers branch on what a chunk holds."""
+    said = {key: value for key, value in choice["message"].items() if value and key != "role"}
+    calls = [call | {"index": i} for i, call in enumerate(said.pop("tool_calls", ()))]
+    reasoning = {key: said.pop(key) for key in list(said) if _REASONING.match(key)}
+    blank: Json = {"index": choice["index"], "delta": {}, "finish_reason": None}
+    yield blank | {"delta": {"role": "assistant"}}
+    if reasoning:
+        yield blank | {"delta": reasoning}
+    if said:
+        yield blank | {"delta": said, "logprobs": choice.get("logprobs")}
+    yield from (blank | {"delta": {"tool_calls": [call]}} for call in calls)
+    rest = {key: value for key, value in choice.items() if key not in ("message", "logprobs")}
+    yield blank | rest | {"finish_reason": choice.get("finish_reason") or "stop"}
 
 
 def _merged(pieces: list[Any], key: str = "") -> Any:
@@ -114,8 +134,14 @@ def _merged(pieces: list[Any], key: str = "") -> Any:
     match pieces:
         case []:
             return None
+        case _ if key == "finish_reason":  # a filter may object after the model has stopped
+            reasons = list(filter(None, pieces))
+            bad = (r for r in reasons if reported_finish({key: r}) != "complete")
+            return next(bad, next(iter(reasons), None))
+        case [str(), *_] if key in _SENT_WHOLE or (key == "name" and len(set(pieces)) == 1):
+            return next(filter(None, pieces), "")
         case [str(), *_]:
-            return next(filter(None, pieces), "") if key in _SENT_WHOLE else "".join(pieces)
+            return "".join(pieces)
         case [dict(), *_]:
             keys = dict.fromkeys(k for piece in pieces for k in piece)
             return {k: _merged([piece.get(k) for piece in pieces], k) for k in keys}

@@ -1,14 +1,12 @@
 """The wire format of Responses."""
 
 import json
-import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 from uuid import uuid4
 
-from semcache_core import Reply, Request
 from semcache_core.adapters import (
     Message,
     Reported,
@@ -16,11 +14,11 @@ from semcache_core.adapters import (
     reported_finish,
     with_new_call_ids,
 )
+from semcache_core.types import Reply, Request
 
 Json = dict[str, Any]
 PATH = "/responses"
 PROMPT_KEYS = ("input", "instructions")
-LAST_EVENT = re.compile(rb'"type": ?"response\.(?:completed|incomplete|failed)"')
 ID_PREFIX = "resp_semcache_"
 NO_USAGE = {
     **dict.fromkeys(["input_tokens", "output_tokens", "total_tokens"], 0),
@@ -29,6 +27,7 @@ NO_USAGE = {
 }
 # A response repeats these from its request. They are not stored; a hit repeats its own.
 _ECHOED = ("instructions", "user", "safety_identifier", "prompt_cache_key", "metadata")
+_STREAMED = ("summary", "content", "arguments", "input")  # an item opens with these empty
 
 
 def request(body: Json) -> Request:
@@ -83,6 +82,18 @@ def fresh(response: Json, body: Json) -> Json:
     return {**renamed, **{key: body.get(key) for key in _ECHOED}, **new}
 
 
+def drop_reasoning(response: Json, quotes: Callable[[str], bool]) -> None:
+    for item in response["output"]:
+        for key in ("summary", "content") if item["type"] == "reasoning" else ():
+            if any(quotes(part["text"]) for part in item.get(key) or ()):
+                item[key] = []
+
+
+def is_last(data: object) -> bool:
+    ends = ("response.completed", "response.incomplete", "response.failed")
+    return isinstance(data, dict) and data.get("type") in ends
+
+
 def assemble(events: list[Json]) -> Json:
     """The latest state of the response, which is "in_progress" if the stream was cut."""
     response: Json = next(event["response"] for event in reversed(events) if "response" in event)
@@ -117,19 +128,28 @@ def continued(body: Json, earlier: list[Json]) -> Json:
 
 def _item_events(item: Json) -> Iterator[tuple[str, Json]]:
     own = {"item_id": item.get("id")}
-    blanks: dict[str, Json] = {"message": {"content": []}, "function_call": {"arguments": ""}}
-    yield "output_item.added", {"item": item | blanks.get(item["type"], {})}
+    blanks = {key: type(item[key])() for key in _STREAMED if item.get(key)}
+    yield "output_item.added", {"item": item | blanks}
+    if item["type"] == "custom_tool_call":
+        yield "custom_tool_call_input.delta", own | {"delta": item["input"]}
+        yield "custom_tool_call_input.done", own | {"input": item["input"]}
     if item["type"] == "function_call":
         yield "function_call_arguments.delta", own | {"delta": item["arguments"]}
         yield (
             "function_call_arguments.done",
             own | {"arguments": item["arguments"], "name": item["name"]},
         )
-    for index, part in enumerate(item["content"] if item["type"] == "message" else ()):
+    for index, part in enumerate(item.get("summary") or ()):
+        place = own | {"summary_index": index}
+        yield "reasoning_summary_part.added", place | {"part": part | {"text": ""}}
+        yield "reasoning_summary_text.delta", place | {"delta": part["text"]}
+        yield "reasoning_summary_text.done", place | {"text": part["text"]}
+        yield "reasoning_summary_part.done", place | {"part": part}
+    for index, part in enumerate(item.get("content") or ()):
         place = own | {"content_index": index}
         yield "content_part.added", place | {"part": part | {"text": ""}}
-        yield "output_text.delta", place | {"delta": part["text"], "logprobs": []}
-        yield "output_text.done", place | {"text": part["text"], "logprobs": []}
+        yield f"{part['type']}.delta", place | {"delta": part["text"], "logprobs": []}
+        yield f"{part['type']}.done", place | {"text": part["text"], "logprobs": []}
         yield "content_part.done", place | {"part": part}
     yield "output_item.done", {"item": item}
 
