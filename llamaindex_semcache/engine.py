@@ -13,8 +13,8 @@ from llama_index.core.query_engine import RetrieverQueryEngine
 from llama_index.core.schema import MetadataMode, NodeWithScore, QueryBundle
 
 from llamaindex_semcache.exchange import Purpose
+from llamaindex_semcache.instrumentation import sources_of
 from llamaindex_semcache.llm import CachedLLM
-from llamaindex_semcache.nodes import sources_of
 from semcache_core import Request, SetupError, depends_on
 from semcache_core.adapters import CallContext, Revalidation, Steps, arun, call, core_of, run
 
@@ -36,7 +36,6 @@ class CachedQueryEngine(RetrieverQueryEngine):
         vars(self).update(vars(engine))
         self._engine: RetrieverQueryEngine = engine
         self._cache, self._name = core_of(cache), name
-        self._revalidation = Revalidation(self._cache.path, _content, sources_of)
 
     def with_retriever(self, retriever: BaseRetriever) -> "CachedQueryEngine":
         return CachedQueryEngine(
@@ -54,9 +53,8 @@ class CachedQueryEngine(RetrieverQueryEngine):
     ) -> Steps[RESPONSE_TYPE]:
         if query == QueryBundle(query.query_str):
             request = Request(query.query_str, endpoint=["query engine", self._name])
-            nodes = yield from self._revalidation.retrieve(
-                request, lambda q: retrieve(QueryBundle(q))
-            )
+            revalidation = Revalidation(self._cache.path, _content, sources_of)
+            nodes = yield from revalidation.retrieve(request, lambda q: retrieve(QueryBundle(q)))
         else:  # it brings its own embedding, which another wording would not have
             nodes = yield from call(lambda: retrieve(query))
 
@@ -78,6 +76,8 @@ class CachedQueryEngine(RetrieverQueryEngine):
         ):
             synthesizer._program_factory = synthesizer._default_program_factory  # bound to the copy
         response: RESPONSE_TYPE = yield from call(lambda: getattr(engine, method)(query))
+        # Not in `metadata`, whose keys are node ids. A stream fills the details in as it is read.
+        vars(response)["semcache"] = purpose.details
         return response
 
     def _cached(self, llm: LLM, purpose: Purpose) -> LLM:

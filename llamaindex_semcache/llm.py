@@ -11,17 +11,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
-from llama_index.core.base.llms.types import ChatMessage, ChatResponse, LLMMetadata
+from llama_index.core.base.llms.types import ChatMessage, LLMMetadata
 from llama_index.core.callbacks import CallbackManager
 from llama_index.core.llms import LLM
 from llama_index.core.llms.function_calling import FunctionCallingLLM
 from llama_index.core.llms.structured_llm import StructuredLLM
 from llama_index.core.prompts import BasePromptTemplate
-from pydantic import BaseModel, PrivateAttr
+from pydantic import BaseModel, PrivateAttr, SerializationInfo, model_serializer
 
-from llamaindex_semcache.exchange import Ending, LLMExchange, Purpose, Response, ending
-from llamaindex_semcache.nodes import watch_retrievals
-from llamaindex_semcache.prefix import Prompt, with_prefix_cache
+from llamaindex_semcache.exchange import LLMExchange, Prompt, Purpose
+from llamaindex_semcache.instrumentation import instrument
+from llamaindex_semcache.prefix import with_prefix_cache
+from llamaindex_semcache.replies import Response, Stream, replay
 from semcache_core import SemanticCache, SetupError
 from semcache_core.adapters import CallContext, Steps, arun, call, core_of, run
 
@@ -55,7 +56,7 @@ class CachedLLM(FunctionCallingLLM):
         super().__init__(**{name: getattr(llm, name) for name in LLM.model_fields})
         self._llm = llm._llm if isinstance(llm, CachedLLM) else llm
         self._cache, self._prefix_cache = core_of(cache), prefix_cache
-        watch_retrievals()
+        instrument()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -68,6 +69,18 @@ class CachedLLM(FunctionCallingLLM):
             super().__setattr__(name, value)
         if not name.startswith("_") and (llm := (self.__pydantic_private__ or {}).get("_llm")):
             setattr(llm, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(type(self), prefix_cache=self._prefix_cache), (self._llm, self._cache)
+
+    @model_serializer(mode="wrap")
+    def custom_model_dump(self, handler: Any, info: SerializationInfo) -> dict[str, Any]:
+        """An `IngestionPipeline` tells its steps apart by this, so it holds the inner LLM."""
+        return {**handler(self), "llm": self._llm.model_dump(mode=info.mode)}
+
+    @classmethod
+    def class_name(cls) -> str:
+        return "CachedLLM"
 
     @property
     def metadata(self) -> LLMMetadata:
@@ -134,37 +147,32 @@ class CachedLLM(FunctionCallingLLM):
         purpose = _purpose_of(args, kwargs, self._purpose or Purpose())
         ours, stand_in = self.for_purpose(purpose), copy.copy(self._llm)
         vars(stand_in).update({basic: getattr(ours, basic) for basic in _BASIC})
-        try:
-            return (yield from call(partial(getattr(stand_in, name), *args, **kwargs)))
-        except Exception:
-            if "predict" in name and "call" not in name:  # the answer came, and did not parse
-                for exchange in purpose.exchanges:
-                    yield from exchange.forget()
-            raise
+        return (yield from call(partial(getattr(stand_in, name), *args, **kwargs)))
 
     def _answer(self, method: str, prompt: Prompt, arguments: dict[str, Any]) -> Steps[Response]:
         exchange, ask = self._prepare(method, prompt, arguments)
-        return exchange.answer(call(ask), lambda hit: hit[0], lambda response: [response])
+        return exchange.answer(call(lambda: ask(self._llm)))
 
     def _stream(self, method: str, prompt: Prompt, arguments: dict[str, Any]) -> Any:
         exchange, ask = self._prepare(method, prompt, arguments)
         stream = exchange.astream if method.startswith("a") else exchange.stream
-        return stream(ask, _replay, ending)
+        chunks = Stream(lambda chunk: exchange.mark(chunk, exchange.details))
+        return stream(lambda: ask(chunks.overhearing(self._llm)), replay, chunks.whole, chunks.add)
 
     def _prepare(
         self, method: str, prompt: Prompt, arguments: dict[str, Any]
-    ) -> tuple[LLMExchange, Callable[[], Any]]:
+    ) -> tuple[LLMExchange, Callable[[LLM], Any]]:
         prompt = prompt if isinstance(prompt, str) else list(prompt)  # a chat memory may grow
         exchange = LLMExchange(
             self._cache, self._llm, prompt, arguments, self._purpose or Purpose()
         )
 
-        def ask() -> Any:
+        def ask(llm: LLM) -> Any:
             sent: Prompt = prompt
             options = arguments
             if self._prefix_cache:
                 sent, options = with_prefix_cache(self._llm, prompt, arguments, exchange)
-            return getattr(self._llm, method)(sent, **options)
+            return getattr(llm, method)(sent, **options)
 
         return exchange, ask
 
@@ -194,11 +202,4 @@ def _purpose_of(args: Sequence[Any], kwargs: dict[str, Any], outer: Purpose) -> 
         answering=bool(template and template.metadata.get("prompt_type") in _ANSWERING),
         output_schema=output.model_json_schema() if output else None,
         call_context=outer.call_context or CallContext(),
-        exchanges=[],
     )
-
-
-def _replay(hit: Ending) -> Ending:
-    whole = hit[0]
-    whole.delta = (whole.message.content or "") if isinstance(whole, ChatResponse) else whole.text
-    return hit

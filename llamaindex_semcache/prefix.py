@@ -1,28 +1,26 @@
 """Applies the prefix tier to a LlamaIndex call."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from llama_index.core.base.llms.types import ChatMessage, MessageRole
+from llama_index.core.base.llms.types import MessageRole
 from llama_index.core.llms import LLM
 
-from llamaindex_semcache.exchange import LLMExchange
+from llamaindex_semcache.exchange import LLMExchange, Prompt
+from llamaindex_semcache.identity import made_by
 from semcache_core.adapters import MARK, Part, parts_to_mark, prompt_cache_key
-
-Prompt = str | Sequence[ChatMessage]
 
 
 def with_prefix_cache(
     llm: LLM, prompt: Prompt, arguments: dict[str, Any], exchange: LLMExchange
 ) -> tuple[Prompt, dict[str, Any]]:
-    request, modules = exchange.request, " ".join(c.__module__ for c in type(llm).__mro__)
+    request = exchange.request
     extra_body = request.parameters.get("extra_body") or {}
-    if "llama_index.llms.openai." in modules:
+    if made_by(llm, "openai"):
         if "prompt_cache_key" in {**request.parameters, **extra_body}:
             return prompt, arguments
         return prompt, arguments | {"prompt_cache_key": prompt_cache_key(request)}
     # `cache_idx` marks every message up to it, so the user has taken charge.
-    if "llama_index.llms.anthropic." not in modules or isinstance(prompt, str):
+    if not made_by(llm, "anthropic") or isinstance(prompt, str):
         return prompt, arguments
     if getattr(llm, "cache_idx", None) is not None or "system" in extra_body:
         return prompt, arguments
