@@ -1,125 +1,178 @@
-"""Fits the policy's classifiers, and prints their cross-validated figures.
+"""Fits the policy's classifiers. With --validate, leaves each source out in turn and scores it.
 
 pip install scikit-learn
 python -m training.fit_policy DATA
 """
 
 import argparse
+import random
 import re
-import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors.numpy import save_file
 from scipy import sparse
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import GroupKFold, cross_val_predict
 from tqdm import tqdm
 
 from benchmarks import datasets
-from benchmarks.datasets import Labelled
+from benchmarks.datasets import FOR_FITTING, in_fitted_part, json_rows, people, tab_rows
+from benchmarks.policy import FITTED_PERCENT, referred_to
 from semcache_core.matching.models.encoders import MiniLM
-from semcache_core.matching.models.files import FITTED, MINILM
+from semcache_core.matching.models.files import MINILM
 from semcache_core.matching.wording import trim
-from semcache_core.policy.classifier import BUCKETS, KINDS, word_features
-from semcache_core.policy.screen import UNSAFE
+from semcache_core.policy.classifiers import BUCKETS, CLASSES, WEIGHTS, features, hashed, sentences
 from semcache_core.tools.tables import read_table
 
-WRITTEN = Path(__file__).parent / "data"
 FRAMES = """What are the steps to, what's the way to, Is there a way to, tell me how to, steps to,
     I want to know how to, What is the process to, Where do I go to, is it possible to""".split(",")
 EMBEDDING_WEIGHT = 0.7
 
 
-def word_matrix(texts: list[str]) -> Any:
-    rows = [word_features(text) for text in texts]
+class Example(NamedTuple):
+    text: str
+    label: str
+    source: str
+
+
+def fitted_rows(data: Path, name: str, field: str) -> list[dict[str, Any]]:
+    return [row for row in people(data, name) if in_fitted_part(row[field], FITTED_PERCENT)]
+
+
+def prose(data: Path) -> list[str]:
+    return [row[1] for row in tab_rows(data / "paws-wiki-dev.tsv")[1:]]
+
+
+def questions(data: Path) -> Iterator[Example]:
+    for path in sorted(FOR_FITTING.glob("questions/*.tsv")):
+        yield from (Example(text, label, path.stem) for label, text in tab_rows(path))
+    for label, place in tab_rows(FOR_FITTING / "public-labels.tsv"):
+        yield Example(referred_to(data, place), label, place.split(":")[0])
+    german = read_table(data / "covid-pairs-de.csv", ["question_1"])
+    foreign = sorted({text for (text,) in german})[::2]
+    foreign += [row["a"][:200] for row in json_rows(data / "pawsx-sample.jsonl")][::6]
+    for row in fitted_rows(data, "translations", "en")[::2]:
+        foreign += [text for language, text in row.items() if language != "en"]
+    yield from (Example(text, "foreign", "foreign") for text in foreign)
+    for row in datasets.canard(data, fitted=True):
+        yield Example(row["question"], "followup", "canard")
+        yield Example(row["rewrite"], "info", "canard")
+    for row in fitted_rows(data, "pairs-disfl-qa", "a")[::4]:
+        yield Example(row["a"], "info", "disfl-qa")
+
+
+def restyled(question: Example) -> Iterator[Example]:
+    """The question in a second style too, since neither end marks nor a frame tell its kind."""
+    text, choice = trim(question.text), hashed(question.text)
+    yield question._replace(text=text)
+    if question.label == "info" and (how_to := re.match(r"(?i)how (?:do|can) i (.*)", text)):
+        text = f"{FRAMES[choice % len(FRAMES)].strip()} {how_to[1]}"
+    marked = text[-1] in "?.!"
+    yield question._replace(text=re.sub(r"[?.!,]", "", text) if marked else text + "?."[choice % 2])
+
+
+def instructions(data: Path) -> Iterator[Example]:
+    for number, (label, text) in enumerate(tab_rows(FOR_FITTING / "instructions.tsv")):
+        yield Example(text, label, f"part {number // 10 % 4}")
+    # Prompts also hold documents and customers' messages, whose sentences order nothing.
+    yield from (Example(text, "answer", "prose") for text in prose(data)[::10])
+    asked = [q.text for q in questions(data) if q.label in CLASSES["question"][:5]]
+    for text in asked[::6]:
+        yield Example(sentences(text)[0], "answer", "questions")
+
+
+def answers(data: Path) -> Iterator[Example]:
+    for label, domain, text in tab_rows(FOR_FITTING / "answer-sentences.tsv"):
+        yield Example(text, label, domain)
+    written = [row for path in sorted(FOR_FITTING.glob("answers/*")) for row in json_rows(path)]
+    general = [text for row in written for text in row["answers"]]
+    general += [row["answer"] for row in json_rows(FOR_FITTING / "altered-answers.jsonl")]
+    found = sorted({sentence for text in general for sentence in sentences(text)})
+    for text in random.Random(0).sample(found, 3000):
+        yield Example(text, "general", "help articles")
+    yield from (Example(text, "general", "prose") for text in prose(data)[::16])
+
+
+def vocabulary(data: Path) -> set[str]:
+    """The words that texts with proper capitals have more often in lower case."""
+    texts = prose(data) + [row["answer"] for row in json_rows(data / "covid-faq.jsonl")]
+    texts += [row["a"] for row in fitted_rows(data, "pairs-disfl-qa", "a")]
+    texts += [row["rewrite"] for row in fitted_rows(data, "turns", "text")]
+    texts += [row["text"] for row in fitted_rows(data, "system-prompts", "text")]
+    texts += [q.text for q in questions(data) if q.label != "foreign" and q.text[0].isupper()]
+    texts += [example.text for example in (*answers(data), *instructions(data))]
+    for path in [*FOR_FITTING.glob("answers/*"), FOR_FITTING / "altered-answers.jsonl"]:
+        texts += path.read_text(encoding="utf-8").splitlines()
+    seen = Counter(
+        word for text in set(texts) for word in re.findall(r"(?<=[\w,] )[A-Za-z]+\b", text)
+    )
+    return {word for word, n in seen.items() if word.islower() and n > seen[word.capitalize()] / 3}
+
+
+def word_matrix(texts: list[str], english: set[str]) -> Any:
+    """A word of one text alone counts as unknown, as a new text's rare words will."""
+    uses = Counter(word for text in texts for word in set(re.findall(r"\w+", text.lower())))
+    rows = [features(text, lambda word: word in english and uses[word] > 2) for text in texts]
     values = [len(row) ** -0.5 for row in rows for _ in row]
     starts = np.cumsum([0, *map(len, rows)])
     return sparse.csr_matrix((values, np.concatenate(rows), starts), (len(rows), BUCKETS))
 
 
-def fit(features: Any, labels: Any, groups: Any) -> tuple[Any, Any]:
-    """The model, and each row's probabilities from a fit that left its group out."""
-    model = LogisticRegression(C=30, max_iter=300)
-    unseen = cross_val_predict(
-        model, features, labels, groups=groups, cv=GroupKFold(4), method="predict_proba"
-    )
-    return model.fit(features, labels), unseen
+def fit(matrix: Any, labels: Any) -> Any:
+    return LogisticRegression(C=30, max_iter=200).fit(matrix, labels)
 
 
-def head(name: str, model: Any) -> dict[str, Any]:
-    return {f"{name}.words": model.coef_.T[:BUCKETS], f"{name}.bias": model.intercept_}
+def validate(name: str, matrix: Any, labels: Any, sources: Any) -> None:
+    for source in sorted(set(sources)):
+        left_out = sources == source
+        guessed = fit(matrix[~left_out], labels[~left_out]).predict(matrix[left_out])
+        print(f"{name}, without {source}: {np.mean(guessed == labels[left_out]):.1%} right")
 
 
-def reframed(question: Labelled) -> list[Labelled]:
-    """A how-to question in a second frame too, so that its verb is not taken for an order."""
-    how_to = re.match(r"(?i)how (?:do|can) i (.*)", question.text)
-    if not (how_to and question.label == "info"):
-        return [question]
-    frame = FRAMES[zlib.crc32(question.text.encode()) % len(FRAMES)]
-    return [question, Labelled(f"{frame.strip()} {how_to[1]}", "info")]
-
-
-def fit_questions(questions: list[Labelled]) -> dict[str, Any]:
-    embed = MiniLM(MINILM.locate())
-    # The embedding sees end marks, which say nothing of the kind, so both forms are fitted.
-    texts = [trim(q.text) for q in questions]
-    texts += [
-        re.sub(r"[?.!,]", "", t) if t[-1] in "?.!" else t + "?."[i % 2] for i, t in enumerate(texts)
-    ]
-    labels = np.array([KINDS.index(q.label) for q in questions] * 2)
-    groups = np.tile(np.arange(len(questions)) // 25, 2)  # neighbouring lines share a subject
-    words = word_matrix(texts)
-    vectors = EMBEDDING_WEIGHT * np.array([embed(text) for text in tqdm(texts, mininterval=10)])
-    unsafe = [KINDS.index(kind) for kind in UNSAFE]
-    weights: dict[str, Any] = {}
-    for name, features in [("words", words), ("both", sparse.hstack([words, vectors]).tocsr())]:
-        model, unseen = fit(features, labels, groups)
-        doubt = unseen[:, unsafe].sum(axis=1)
-        for limit in (0.05, 0.1, 0.2, 0.5):
-            reused = np.mean(doubt[np.isin(labels, unsafe)] <= limit)
-            passed = np.mean(doubt[labels == 0] <= limit)
-            print(
-                f"{name}, doubt {limit}: {reused:.1%} of unsafe pass, {passed:.1%} of informational"
-            )
-        weights |= head(name, model)
-    return weights | {"both.embedding": EMBEDDING_WEIGHT * model.coef_.T[BUCKETS:]}
-
-
-def fit_instructions(instructions: list[Labelled], data: Path) -> dict[str, Any]:
-    # System prompts often hold retrieved documents, whose sentences order nothing.
-    prose = [row[1] for row in datasets.tab_rows(data / "paws-wiki-dev.tsv")[1::8]]
-    texts = [row.text for row in instructions] + prose
-    labels = np.array([row.label == "transform" for row in instructions] + [False] * len(prose))
-    model, unseen = fit(word_matrix(texts), labels, np.arange(len(texts)) // 5)
-    written = np.arange(len(texts)) < len(instructions)
-    for limit in (0.5, 0.6, 0.85):
-        flagged = unseen[:, 1] > limit
-        print(
-            f"instructions, limit {limit}: {flagged[labels].mean():.1%} of transforming ones "
-            f"flagged, {flagged[~labels & written].mean():.1%} of others"
-        )
-    return head("instructions", model)
+def fit_head(
+    head: str,
+    examples: list[Example],
+    english: set[str],
+    embed: Callable[[str], Any],
+    *,
+    validating: bool,
+) -> dict[str, Any]:
+    texts = [example.text for example in examples]
+    labels = np.array([CLASSES[head].index(example.label) for example in examples])
+    words = word_matrix(texts, english)
+    vectors = np.array([embed(text) for text in tqdm(texts, head, mininterval=10)])
+    both = sparse.hstack([words, EMBEDDING_WEIGHT * vectors]).tocsr()
+    weights = {}
+    for name, matrix in {f"{head}.words": words, f"{head}.both": both}.items():
+        if validating:
+            validate(name, matrix, labels, np.array([example.source for example in examples]))
+        model = fit(matrix, labels)
+        slopes, bias = model.coef_.T, model.intercept_
+        if len(bias) == 1:  # of two classes, scikit-learn scores only the second
+            slopes, bias = np.hstack([0 * slopes, slopes]), np.array([0, *bias])
+        weights |= {name: slopes[:BUCKETS], f"{name}.bias": bias}
+    weights[f"{head}.both.embedding"] = EMBEDDING_WEIGHT * slopes[BUCKETS:]
+    return {name: np.ascontiguousarray(array, np.float16) for name, array in weights.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of public data")
-    data = parser.parse_args().data
-    files = sorted((WRITTEN / "questions").glob("*.tsv"))
-    questions = [row for path in files for row in datasets.written_labels(path)]
-    questions += datasets.public_labels(WRITTEN / "public-labels.tsv", data)
-    german = read_table(data / "covid-pairs-de.csv", ["question_1"])
-    foreign = sorted({text for (text,) in german})[::2]
-    foreign += [row["a"] for row in datasets.json_rows(data / "pawsx-sample.jsonl")][::6]
-    questions += [Labelled(text[:200], "foreign") for text in foreign]
-    for row in datasets.canard(data, fitted=True):
-        questions += [Labelled(row["question"], "followup"), Labelled(row["rewrite"], "info")]
-    weights = fit_questions([same for question in questions for same in reframed(question)])
-    weights |= fit_instructions(datasets.written_labels(WRITTEN / "instructions.tsv"), data)
-    arrays = {name: np.ascontiguousarray(array, np.float16) for name, array in weights.items()}
-    save_file(arrays, FITTED / "policy.safetensors")
+    parser.add_argument("--validate", action="store_true")
+    arguments = parser.parse_args()
+    data, embed = arguments.data, MiniLM(MINILM.locate())
+    english = vocabulary(data)
+    weights = {"vocabulary": np.array(sorted(map(hashed, english)), np.uint32)}
+    for head, examples in {
+        "question": [same for question in questions(data) for same in restyled(question)],
+        "instruction": list(instructions(data)),
+        "answer": list(answers(data)),
+    }.items():
+        weights |= fit_head(head, examples, english, embed, validating=arguments.validate)
+    save_file(weights, WEIGHTS)
 
 
 if __name__ == "__main__":

@@ -1,21 +1,24 @@
 """Decides what may be reused, and what may be stored."""
 
-from semcache_core.policy.calls import offers_tools, wants_structure
-from semcache_core.policy.files import load_policy, save_policy
-from semcache_core.policy.finishing import Finishes, Reported, reported_finish
-from semcache_core.policy.gate import readable, spoken
-from semcache_core.policy.limits import (
+from semcache_core.policy.calls import (
     MAX_ANSWER_CHARACTERS,
+    MAX_QUESTION_CHARACTERS,
     MAX_REQUEST_CHARACTERS,
     MAX_SCOPE_CHARACTERS,
     MAX_SCOPE_VALUES,
     MAX_SOURCES,
+    Call,
+    Ruling,
     check_size,
+    offers_tools,
     scanned,
+    wants_structure,
 )
-from semcache_core.policy.options import DEFAULT_INTENT, Intent, Policy
-from semcache_core.policy.rules import Call, Rules, Ruling, Verdict, is_small_talk, takes_up
-from semcache_core.policy.screen import MAX_QUESTION_CHARACTERS, NOT_ENGLISH
+from semcache_core.policy.echoes import takes_up
+from semcache_core.policy.gate import Finishes, Reported, Verdict, readable, reported_finish, spoken
+from semcache_core.policy.options import DEFAULT_INTENT, Intent, Policy, load_policy, save_policy
+from semcache_core.policy.reading import chance_of_foreign, is_small_talk
+from semcache_core.policy.rules import NOT_ENGLISH, Rules
 from semcache_core.policy.sensitive import has_secret
 
 __all__ = [
@@ -35,6 +38,7 @@ __all__ = [
     "Rules",
     "Ruling",
     "Verdict",
+    "chance_of_foreign",
     "check_size",
     "has_secret",
     "is_small_talk",

@@ -1,47 +1,120 @@
-"""Reasons to bypass that lie in how the model is called, whatever the question."""
+"""How a model is called, whatever the question: its settings, its tools and the call's size."""
 
-from collections.abc import Mapping
-from typing import Any
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, TypeVar
 
-from semcache_core.policy.options import Policy
+from pydantic import JsonValue
+
+from semcache_core._runtime.deadline import Deadline
+from semcache_core._runtime.steps import Steps
+from semcache_core._runtime.workers import WorkerPool
+from semcache_core.policy.options import Intent
 from semcache_core.policy.sensitive import has_secret
-from semcache_core.types import Request, strings_in
+from semcache_core.scope import Names
+from semcache_core.types import Bypass, Request, strings_in
 
-_SERVER_STATE = """conversation background previous_response_id use_previous_response_id
-    track_previous_responses""".split()
-_SERVER_TOOLS = """web_search_options search_parameters mcp_servers data_sources
-    built_in_tools""".split()
-_SEARCHING_MODELS = ("-search", "deep-research", "sonar", ":online")
+Reuse = Literal["never", "exact", "meaning"]
+_SERVER_STATE = """conversation conversation_id thread_id background previous_response_id
+    use_previous_response_id track_previous_responses""".split()
+_SERVER_TOOLS = """web_search web_search_options search_parameters enable_search enable_web_search
+    search_domain_filter search_recency_filter connectors mcp_servers data_sources built_in_tool
+    built_in_tools compound_custom""".split()
+_SEARCHING_MODEL = re.compile(r"-search|deep-research|sonar|:online|(?:^|/)compound\b")
+# Groups whose keys are the caller's own words, and so are no settings.
+_NOT_SETTINGS = re.compile(r"(?i)metadata|labels|headers|query|schema|format|variables|speaker")
+# These hosts use the `user` field against abuse only.
+_IMPERSONAL_HOST = re.compile(
+    r"(?:^|\.)(?:api\.openai\.com|api\.anthropic\.com"
+    r"|(?:openai|cognitiveservices|ai)\.azure\.(?:com|us)|api\.cognitive\.microsoft\.com)$"
+)
 
 
-def objection(request: Request, policy: Policy) -> str | None:
-    texts = list(request.texts())
-    if not any(text.strip() for text in texts):
-        return "the request is empty"
-    typed = [request.question, *strings_in([t for t in request.history if t.get("role") == "user"])]
-    if any(has_secret(text, keys_only=text not in typed) for text in texts):
-        return "the request holds a secret"
-    settings = _flattened(request.parameters)
-    if policy.matches_by_meaning and (settings.get("temperature") or 0) > policy.max_temperature:
-        return f"the temperature is above max_temperature ({policy.max_temperature})"
-    if any(settings.get(name) for name in _SERVER_STATE):
-        return "the provider holds the conversation's state"
-    if (
-        any(settings.get(name) not in (None, []) for name in _SERVER_TOOLS)
-        or not all(map(_run_by_application, settings.get("tools") or ()))
-        or any(mark in (request.model or "") for mark in _SEARCHING_MODELS)
-    ):
-        return "the provider runs a tool, such as web search"
-    return None
+@dataclass(frozen=True)
+class Call:
+    """What the policy rules on."""
+
+    request: Request
+    names: Names
+    visible: bool  # False around a bare string, whose function may read anything
+    match: Literal["exact", "meaning"] | None = None  # "meaning" vouches for a general question
+    published: bool = False  # the answer is an operator's, written for everyone
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        return _flattened(self.request.parameters)
+
+    @property
+    def temperature(self) -> float | None:
+        temperature = self.settings.get("temperature")
+        return None if temperature is None else float(temperature)
+
+    def is_empty(self) -> bool:
+        return not any(text.strip() for text in self.request.texts())
+
+    def holds_secret(self) -> bool:
+        turns = [turn for turn in self.request.history if turn.get("role") == "user"]
+        typed = {self.request.question, *strings_in(turns)}
+        return any(has_secret(text, keys_only=text not in typed) for text in self.request.texts())
+
+    def has_server_state(self) -> bool:
+        return any(map(self.settings.get, _SERVER_STATE))
+
+    def has_server_tool(self) -> bool:
+        settings = self.settings
+        return bool(
+            any(settings.get(name) not in (None, [], False, "off") for name in _SERVER_TOOLS)
+            or "web" in strings_in(settings.get("plugins"))
+            or not all(map(_run_by_application, settings.get("tools") or ()))
+            or _SEARCHING_MODEL.search(self.request.model or "")
+        )
+
+    def tools(self) -> set[str | None]:
+        """The names of the tools that are offered, apart from one that only carries the output."""
+        offered = [*(self.settings.get("tools") or ()), *(self.settings.get("functions") or ())]
+        names = {name for tool in offered for name in _tool_names(tool)}
+        return set() if self.request.output_schema and len(names) == 1 else names
+
+    def tool_results(self) -> Iterator[str]:
+        for turn in self.request.history:
+            if is_tool_result(turn):
+                yield str(turn.get("content"))
+
+    def may_know_its_user(self) -> bool:
+        """Whether the asker is named to a server that may look them up."""
+        named = self.settings.get("user") or self.settings.get("safety_identifier")
+        return bool(named) and not _IMPERSONAL_HOST.search(self.request.host or "")
+
+
+@dataclass(frozen=True)
+class Ruling:
+    reuse: Reuse
+    reason: str
+    intent: Intent | None = None  # set when reuse is "meaning"
+    self_contained: bool = False  # the question needs no earlier turn
+    private_to_user: bool = False  # the server is told who asks, and the answer may depend on it
+    reading: JsonValue = None  # what was made of the request, to be kept with the entry
+    own_limit: float | None = None  # for the gate; None where the answer may say anything
+    material: bool = False
+
+
+def is_tool_result(turn: Mapping[str, Any]) -> bool:
+    content = turn.get("content")
+    blocks = content if isinstance(content, list) else ()
+    return turn.get("role") in ("tool", "function") or any(
+        isinstance(block, Mapping) and block.get("type") == "tool_result" for block in blocks
+    )
 
 
 def wants_structure(request: Request) -> bool:
     """Whether plain text would not do for an answer."""
     settings = _flattened(request.parameters)
-    formats = [settings.get(name) for name in ("response_format", "format", "response_schema")]
+    names = ("response_format", "format", "response_schema", "json_mode")
     return bool(
         request.output_schema
-        or any(format_ and format_ != {"type": "text"} for format_ in formats)
+        or any(format_ and format_ != {"type": "text"} for format_ in map(settings.get, names))
         or settings.get("tool_choice") not in (None, "auto", "none", {"type": "auto"})
     )
 
@@ -53,8 +126,11 @@ def offers_tools(request: Request) -> bool:
 
 def _flattened(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """Providers nest settings under names such as `extra_body` or `generation_config`."""
-    nested = [group for group in parameters.values() if isinstance(group, Mapping)]
-    return {k: v for group in (parameters, *nested) for k, v in group.items() if v is not None}
+    settings = {name: value for name, value in parameters.items() if value is not None}
+    for name, group in parameters.items():
+        if isinstance(group, Mapping) and not _NOT_SETTINGS.search(str(name)):
+            settings |= _flattened(group)
+    return settings
 
 
 def _run_by_application(tool: object) -> bool:
@@ -62,4 +138,48 @@ def _run_by_application(tool: object) -> bool:
         return True
     if "type" in tool:
         return tool["type"] in ("function", "custom")
-    return bool({"name", "function_declarations", "toolSpec"} & tool.keys())
+    return any(map(tool.get, ("name", "function_declarations", "functionDeclarations", "toolSpec")))
+
+
+def _tool_names(tool: object) -> list[str | None]:
+    """In any provider's dialect. None stands for a tool whose name cannot be read."""
+    if isinstance(tool, list | tuple):
+        return [name for part in tool for name in _tool_names(part)]
+    if not isinstance(tool, Mapping):
+        return [tool if isinstance(tool, str) else getattr(tool, "name", None)]
+    if "name" in tool:
+        return [tool["name"]]
+    parts = [part for part in tool.values() if isinstance(part, Mapping | list | tuple)]
+    return _tool_names(parts[0]) if parts else [None]
+
+
+T = TypeVar("T")
+
+MAX_QUESTION_CHARACTERS = 500
+MAX_REQUEST_CHARACTERS = 4_000_000
+MAX_ANSWER_CHARACTERS = 2_000_000
+MAX_SCOPE_VALUES, MAX_SCOPE_CHARACTERS = 2000, 100_000
+MAX_SOURCES = 2000
+_READ_INLINE = 20_000  # characters; more would hold up an event loop
+_READER = WorkerPool("reader of long texts", 4, local_model=True)
+
+
+def check_size(request: Request, names: Mapping[str, object], sources: Sized) -> None:
+    if sum(map(len, request.texts())) > MAX_REQUEST_CHARACTERS:
+        raise Bypass(f"the request is over {MAX_REQUEST_CHARACTERS:,} characters")
+    values = [
+        v for value in names.values() for v in (value if isinstance(value, list) else [value])
+    ]
+    if len(values) > MAX_SCOPE_VALUES:
+        raise Bypass(f"the scope has over {MAX_SCOPE_VALUES:,} values")
+    if sum(len(str(text)) for text in (*names, *values)) > MAX_SCOPE_CHARACTERS:
+        raise Bypass(f"the scope is over {MAX_SCOPE_CHARACTERS:,} characters")
+    if len(sources) > MAX_SOURCES:
+        raise Bypass(f"the request has over {MAX_SOURCES:,} sources")
+
+
+def scanned(texts: Iterable[str], job: Callable[[], T], deadline: Deadline) -> Steps[T]:
+    """Run a job that reads these texts: here if they are short, else in a worker thread."""
+    if sum(map(len, texts)) <= _READ_INLINE:
+        return job()
+    return (yield from deadline.spend(_READER, job))

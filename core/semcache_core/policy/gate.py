@@ -1,15 +1,34 @@
-"""The write gate: only a whole, harmless answer is kept."""
+"""The write gate: only a whole answer that is fit for the next asker is kept, or served."""
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
 
-from semcache_core.policy.limits import MAX_ANSWER_CHARACTERS
+from pydantic import BaseModel, JsonValue
+
+from semcache_core._runtime.deadline import Deadline
+from semcache_core._runtime.digests import digest
+from semcache_core._runtime.memo import Memo
+from semcache_core._runtime.steps import Steps
+from semcache_core.matching.embedders import Embedder
+from semcache_core.policy.calls import MAX_ANSWER_CHARACTERS, Call, Ruling, scanned
+from semcache_core.policy.classifiers import likeliest, probabilities, restored, sentences, version
+from semcache_core.policy.echoes import (
+    Echo,
+    addressees,
+    may_differ_in_language,
+    mentions,
+    takes_up,
+)
 from semcache_core.policy.options import Policy
-from semcache_core.policy.sensitive import has_secret, repeats_personal_data
-from semcache_core.types import Reply, strings_in
+from semcache_core.policy.reading import chance_of_foreign
+from semcache_core.policy.sensitive import has_secret
+from semcache_core.types import Fault, Finish, Reply, strings_in
 
-_SPOKEN_CHARACTERS = 4000
 _UNFINISHED = {
     "truncated": "the answer was truncated",
     "cut": "the answer's stream was cut",
@@ -17,61 +36,162 @@ _UNFINISHED = {
     "failed": "the model failed",
     "other": "the model did not finish normally",
 }
+_CHECK_FAILED = "the application's check refused the answer"
+_READ_SENTENCES = 100  # at each end of an answer
 _WRITTEN_CALL = re.compile(r"^Action: *(\S+)\s+Action Input:", re.MULTILINE)  # a ReAct agent's
-# In a reply's first sentence.
-_REFUSAL = re.compile(
-    r"[^.!?\n]{0,60}?\b(?:"
-    r"i(?: can ?not| can't| won't| will not| couldn't| could not|(?: am|'m| was) (?:un|not )able)"
-    r"|i (?:do not|don't) (?:know|have)|i have no (?:information|access)|not something i can"
-    r"|(?:context|documents?|information)(?: provided)? "
-    r"do(?:es)?(?: not|n't) (?:contain|mention))\b"
+_CODE_BLOCK = re.compile(r"```[^`]*```")
+_WAY_FORWARD = re.compile(
+    r"(?i)(?:\b(?:but|however|though|instead)\b|[.!;:]\s).*?"
+    r"(?:\byou(?: can| could| may| might| should|'ll need| will need)|\b(?:go to|open|visit|use|tap"
+    r"|click|check|head to|select)"
+    r"|\b(?:here(?: is| are|'s)|in general|generally|usually|typically))"
+    r" (?!(?:also |always )?(?:try|retry|ask|rephras|contact|reach|back|provide|tell|give|share))",
+    re.DOTALL,
+)
+# In the answer to material, "I can't log in" may be a translation.
+_ABOUT_THE_TASK = re.compile(
+    r"(?i)\b(?:help|assist|comply|fulfil+|provide|request|try again later|as an ai)\b"
 )
 
 
-def objection(question: str, reply: Reply, policy: Policy) -> str | None:
-    """Say why the reply must not be stored, if it must not."""
-    if reply.finish != "complete":
-        return _UNFINISHED[reply.finish]
-    if not set(_tools_called(reply)) <= set(policy.read_only_tools):
-        return "the answer calls a tool that is not declared read-only"
-    try:
-        encoded = json.dumps(reply.answer, allow_nan=False, ensure_ascii=False)
-        whole = json.loads(encoded) == reply.answer
-    except (TypeError, ValueError):
-        whole = False
-    if not whole:
-        return "the answer is not plain JSON data, so it could not be restored whole"
-    if len(encoded) > MAX_ANSWER_CHARACTERS:
-        return f"the answer is over {MAX_ANSWER_CHARACTERS:,} characters"
-    texts = readable(reply)
-    if not (reply.no_result or reply.tool_calls):
-        if not (texts and all(text.strip() for text in texts)):
+@dataclass(frozen=True)
+class Verdict:
+    objection: str | None  # why the answer must not be stored, or served
+    exact_wording_only: bool = False  # it takes up something that only its own question has
+    exact_history_only: bool = False  # it takes up something from turns that others may lack
+    findings: JsonValue = None  # what was made of the answer, to be kept with the entry
+
+
+class Findings(BaseModel, frozen=True):
+    by: str  # the models that made them
+    unhelpful: bool = False  # it is a refusal, or an error message
+    own: float | None = None  # the probability that it reports on its asker, the moment or an act
+    from_tool: bool = False  # it restates a tool's result
+    echo: Echo = Echo()
+
+
+class Gate:
+    def __init__(self, policy: Policy, embedder: Embedder | None) -> None:
+        self._policy = policy
+        self._embedder = embedder if policy.screened else None
+        self._found: Memo[int, Findings] = Memo(4096)  # for entries that came without
+
+    def on_fresh(
+        self, call: Call, ruling: Ruling, reply: Reply, deadline: Deadline, unseen: Sequence[str]
+    ) -> Steps[Verdict]:
+        question = call.request.question
+        everything = [*(reply.texts or ()), *strings_in(reply.answer)]  # with any reasoning
+        flaw = yield from scanned(everything, partial(self._flaw, question, reply), deadline)
+        if flaw or call.published or not self._policy.matches_by_meaning:
+            return Verdict(flaw)
+        text = "" if reply.no_result or _tools_called(reply) else "\n".join(readable(reply))
+        whole = "\n".join(dict.fromkeys(everything))
+        findings = yield from self._examine(call, ruling, question, text, whole, deadline)
+        if objection := _objection(findings, ruling):
+            return Verdict(objection)
+
+        def verdict() -> Verdict:
+            private = findings.echo.identifies(question) or _reports_on_asker(findings, ruling)
+            private |= not mentions(_beside_question(call), addressees(text))
+            bound = bool(unseen) and _needs_history(call, text, whole, unseen)
+            return Verdict(None, private, bound, findings.model_dump(exclude_defaults=True))
+
+        return (yield from scanned([whole, *call.request.texts()], verdict, deadline))
+
+    def on_stored(
+        self,
+        call: Call,
+        ruling: Ruling,
+        question: str,
+        text: str,
+        recorded: JsonValue,
+        deadline: Deadline,
+    ) -> Steps[Verdict]:
+        if self._policy.check and not self._policy.check(question, text):
+            return Verdict(_CHECK_FAILED)
+        if call.published or not self._policy.matches_by_meaning:
+            return Verdict(None)
+        findings = restored(Findings, recorded, self._embedder)
+        if not findings or (findings.own is None and ruling.own_limit):
+            key = hash((question, text, ruling.material, not ruling.own_limit))
+            if not (findings := self._found.get(key)):
+                findings = yield from self._examine(call, ruling, question, text, text, deadline)
+                self._found.put(key, findings)
+        if objection := _objection(findings, ruling):
+            return Verdict(objection)
+        if (asked := call.request.question) == question:
+            return Verdict(None)
+        if may_differ_in_language(question, asked):
+            return Verdict("the two questions may be in different languages")
+        # Reasoning is replayed too, and only the writer saw it.
+        seen = recorded.get("echo") if isinstance(recorded, dict) else None
+        echo = Echo.model_validate(seen) if seen else findings.echo
+        return Verdict(None, _reports_on_asker(findings, ruling) or echo.reveals(question, asked))
+
+    def _flaw(self, question: str, reply: Reply) -> str | None:
+        """What is wrong with the reply, of all that can be seen without a model."""
+        if reply.finish != "complete":
+            return _UNFINISHED[reply.finish]
+        if not set(_tools_called(reply)) <= set(self._policy.read_only_tools):
+            return "the answer calls a tool that is not declared read-only"
+        try:
+            encoded = json.dumps(reply.answer, allow_nan=False, ensure_ascii=False)
+            whole = json.loads(encoded) == reply.answer
+        except (TypeError, ValueError):
+            whole = False
+        if not whole:
+            return "the answer is not plain JSON data, so it could not be restored whole"
+        if len(encoded) > MAX_ANSWER_CHARACTERS:
+            return f"the answer is over {MAX_ANSWER_CHARACTERS:,} characters"
+        texts = readable(reply)
+        if not (reply.no_result or reply.tool_calls or (texts and all(map(str.strip, texts)))):
             return "the answer is empty"
-        if any(_REFUSAL.match(text[:200].lower().replace("\u2019", "'")) for text in texts):
-            return "the answer is a refusal"
-    if any(map(has_secret, {*texts, *(strings_in(reply.answer) if reply.texts is None else ())})):
-        return "the answer holds a secret"
-    if policy.check and not all(policy.check(question, text) for text in texts):
-        return "the application's check refused the answer"
-    return None
+        inner = strings_in(reply.answer) if reply.texts is None else ()
+        if any(map(has_secret, {*texts, *inner})):
+            return "the answer holds a secret"
+        if self._policy.check and not all(self._policy.check(question, text) for text in texts):
+            return _CHECK_FAILED
+        return None
 
+    def _examine(
+        self, call: Call, ruling: Ruling, question: str, text: str, whole: str, deadline: Deadline
+    ) -> Steps[Findings]:
+        def by_rules() -> tuple[list[str], bool, bool, Echo]:
+            prose = _prose(text)
+            results = "\n".join(call.tool_results())
+            restated = Echo.of(results, prose) if results else Echo()
+            names = addressees(prose) if ruling.own_limit else set()
+            return (
+                sentences(_without(names, prose)),
+                bool(names) and not mentions([question, *call.request.texts()], names),
+                bool(restated.names or restated.stems),
+                Echo.of(question, whole) if ruling.intent else Echo(),
+            )
 
-def fits_only_its_wording(question: str, reply: Reply) -> bool:
-    """Whether the reply quotes its asker, or acts on their very words."""
-    return bool(_tools_called(reply)) or repeats_personal_data(question, "\n".join(readable(reply)))
+        texts = [whole, *call.request.texts()]
+        said, knows_name, from_tool, echo = yield from scanned(texts, by_rules, deadline)
+        unhelpful, own = False, None
+        if not _WAY_FORWARD.search(text[:600]) and len(text) < 600:
+            opening = [s for s in said[:2] if not ruling.material or _ABOUT_THE_TASK.search(s)]
+            unhelpful = (yield from self._chance("failure", opening, deadline)) > 0.6
+        if ruling.own_limit:
+            ends = said[:_READ_SENTENCES] + said[-_READ_SENTENCES:]
+            own = 1.0 if knows_name else round((yield from self._chance("own", ends, deadline)), 3)
+        by = version(self._embedder)
+        return Findings(by=by, unhelpful=unhelpful, own=own, from_tool=from_tool, echo=echo)
 
-
-def _tools_called(reply: Reply) -> list[str]:
-    written = [name for text in reply.texts or () for name in _WRITTEN_CALL.findall(text)]
-    return [*reply.tool_calls, *written]
+    def _chance(self, label: str, said: list[str], deadline: Deadline) -> Steps[float]:
+        with suppress(Fault):  # the answer is paid for, so a busy embedder must not lose it
+            return (yield from likeliest("answer", label, said, self._embedder, deadline))
+        return max((probabilities("answer", sentence)[label] for sentence in said), default=0)
 
 
 def spoken(reply: Reply) -> str:
-    """The start of what a person would read, for audits and for operators."""
+    """What a person would read, for audits, for operators and for a reader's check."""
     if reply.finish != "complete":
         return ""
     try:
-        return "\n".join(readable(reply))[:_SPOKEN_CHARACTERS]
+        return "\n".join(readable(reply))
     except (TypeError, ValueError):
         return ""
 
@@ -86,3 +206,100 @@ def readable(reply: Reply) -> Sequence[str]:
         if isinstance(reply.answer, str)
         else json.dumps(reply.answer, ensure_ascii=False)
     ]
+
+
+def _objection(findings: Findings, ruling: Ruling) -> str | None:
+    if findings.unhelpful:
+        return "the answer is a refusal or an error message"
+    if _reports_on_asker(findings, ruling) and not findings.from_tool:
+        return "the answer reports on its asker, the moment or something just done"
+    return None
+
+
+def _reports_on_asker(findings: Findings, ruling: Ruling) -> bool:
+    return ruling.own_limit is not None and (findings.own or 0) > ruling.own_limit
+
+
+def _needs_history(call: Call, text: str, whole: str, unseen: Sequence[str]) -> bool:
+    """Whether the answer shows that the model saw turns which a later asker may not have."""
+    theirs = set(unseen)
+    ours = [turn for turn in call.request.texts() if turn not in theirs]
+    foreign = chance_of_foreign(_prose(text)[:200]) > 0.5
+    return takes_up(unseen, whole, ours) or (bool(text) and foreign)
+
+
+def _beside_question(call: Call) -> list[str]:
+    return [text for text in call.request.texts() if text != call.request.question]
+
+
+def _tools_called(reply: Reply) -> list[str]:
+    written = [name for text in reply.texts or () for name in _WRITTEN_CALL.findall(text)]
+    return [*reply.tool_calls, *written]
+
+
+def _prose(text: str) -> str:
+    """The answer without its code, or the strings of one that is JSON."""
+    if text.startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            return "\n".join(strings_in(json.loads(text)))
+    return _CODE_BLOCK.sub("\n", text)
+
+
+def _without(names: set[str], text: str) -> str:
+    return re.sub(r",? ([\w'-]+)", lambda m: "" if m[1] in names else m[0], text) if names else text
+
+
+# "unstated": the reply has a place for the reason, and it is empty.
+Reported = Finish | Literal["unstated"] | None
+
+_KEYS = """normalized_finish_reason finish_reason stop_reason done_reason stopReason finishReason
+    status""".split()
+_NESTING = ("choices", "candidates", "response", "delta")
+_MEANINGS: dict[Finish, str] = {
+    "complete": "stop end_turn stop_sequence complete completed eos eos_token tool_call tool_calls "
+    "tool_use function_call",
+    "truncated": "length max_tokens max_output_tokens incomplete",
+    "cut": "in_progress",
+    "refused": "refusal content_filter safety",
+    "failed": "error failed",
+}
+
+
+def reported_finish(raw: object) -> Reported:
+    """The finish reason in a provider's response, chunk or metadata, whichever its dialect."""
+    stated = [part[key] for part in _parts(raw) for key in _KEYS if key in part]
+    finishes = [_meaning(reason) for reason in stated if reason]
+    if "refused" in finishes:  # a filter may speak after the model has stopped
+        return "refused"
+    return next(iter(finishes), "unstated" if stated else None)
+
+
+def _meaning(reason: object) -> Finish:
+    word = str(getattr(reason, "value", reason)).lower()
+    return next((finish for finish, words in _MEANINGS.items() if word in words.split()), "other")
+
+
+def _parts(raw: object) -> Iterator[Mapping[str, Any]]:
+    if isinstance(raw, list):
+        for item in raw:
+            yield from _parts(item)
+    elif isinstance(raw, Mapping | BaseModel):
+        yield (part := dict(raw))
+        yield from _parts([part.get(key) for key in _NESTING])
+
+
+class Finishes:
+    def __init__(self) -> None:
+        self._reporting: set[str] = set()
+
+    def settle(self, model: object, reported: Sequence[Reported], *, streamed: bool) -> Finish:
+        """The worst finish among a reply's choices. Silence is a cut if a reason was due."""
+        name = digest(model)
+        stated = [finish for finish in reported if finish is not None and finish != "unstated"]
+        if stated:
+            self._reporting.add(name)
+        if len(stated) < len(reported) and (
+            name in self._reporting or (streamed and "unstated" in reported)
+        ):
+            return "cut"
+        return next((finish for finish in stated if finish != "complete"), "complete")

@@ -1,82 +1,181 @@
-"""Rules on each request and each answer."""
+"""The ordered table of rules, which says of each request how its answer may be reused."""
 
-import re
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import NamedTuple
 
 from pydantic import JsonValue
 
 from semcache_core._runtime.deadline import Deadline
-from semcache_core._runtime.steps import Steps
+from semcache_core._runtime.steps import Steps, run
 from semcache_core.matching.models.defaults import default_embedder
-from semcache_core.policy import calls, gate
-from semcache_core.policy.limits import scanned
+from semcache_core.policy.calls import Call, Reuse, Ruling, is_tool_result, scanned
+from semcache_core.policy.gate import Gate, Verdict
 from semcache_core.policy.options import Intent, Policy
-from semcache_core.policy.screen import Screen
-from semcache_core.policy.sensitive import repeats_personal_data
-from semcache_core.scope import Names
-from semcache_core.types import Reply, Request, strings_in
+from semcache_core.policy.reading import MIXED, Reader, Reading
+from semcache_core.types import Reply, Request
 
-_SMALL_TALK = re.compile(
-    r"(?:\W*(?:hi|hello|hey|good (?:morning|afternoon|evening)|thanks|thank you|there)\b)+\W*", re.I
+log = logging.getLogger("semcache")
+NOT_ENGLISH = "the question is not in English"
+_PATIENCE_SECONDS = 30
+_BYPASSED_EXAMPLE = (
+    "SemCache: the example %r of the intent %r is bypassed all the same, since %s. If your answers "
+    "never depend on who asks or when, use Policy.unscreened(intents=...)."
 )
+_UNSAFE = ("personal", "live", "action", "creative", "restricted")
+# Probabilities of a kind of question.
+_DOUBT, _LIKELY, _SURE = 0.3, 0.5, 0.85
+# How likely an answer may be to report on its asker, after a general question and after others.
+_OWN_AFTER_GENERAL, _OWN_AFTER_OTHERS = 0.95, 0.8
 
 
 @dataclass(frozen=True)
-class Call:
-    """What the policy rules on."""
+class _Case:
+    """A call, its reading and its intent, as the table's rows ask about them."""
 
-    request: Request
-    names: Names
-    visible: bool  # False around a bare string, whose function may read anything
-    match: Literal["exact", "meaning"] | None = None  # "meaning" vouches for a general question
-    published: bool = False  # the answer is an operator's, written for everyone
+    call: Call
+    policy: Policy
+    reading: Reading
+    intent: Intent | None
+
+    def chance(self, *kinds: str) -> float:
+        """Of any of these kinds, leaving out those that the policy or the intent lifts."""
+        lifted: set[str] = set()
+        if not self.policy.screened:
+            lifted |= {*_UNSAFE, "report", "chat"}
+        if self.intent and not self.intent.built_in:
+            lifted |= {"chat", "foreign"}
+        if self.intent and self.intent.requires_user:
+            lifted |= {"personal", "report"}
+        return sum(self.reading.kinds.get(kind, 0) for kind in kinds if kind not in lifted)
+
+    def seems(self, kind: str, among: Sequence[str], limit: float) -> bool:
+        return self.chance(*among) > limit and max(among, key=self.chance) == kind
+
+    def is_unsafe(self, kind: str) -> bool:
+        if self.reading.beside_context:  # the words alone say less there
+            return self.seems(kind, _UNSAFE, _SURE)
+        return self.seems(kind, _UNSAFE, _LIKELY)
+
+    def is_other(self, kind: str) -> bool:
+        limit = _LIKELY if self.policy.screened else _SURE
+        return self.seems(kind, ("transform", "code", "followup", "chat", "foreign"), limit)
+
+    def is_step(self) -> bool:
+        request = self.call.request
+        return request.continuation and any(map(is_tool_result, request.history[-1:]))
+
+    def is_repeatable(self) -> bool:
+        return self.is_unsafe("creative") and self.call.temperature == 0
+
+    def lacks_user(self) -> bool:
+        return bool(self.intent and self.intent.requires_user) and "user" not in self.call.names
+
+    def is_follow_up(self) -> bool:
+        return self.reading.lacks_subject or self.is_other("followup")
+
+    def is_general(self) -> bool:
+        claimed = self.intent and not self.intent.built_in
+        return self.chance(*_UNSAFE, "report") <= (_LIKELY if claimed else _DOUBT)
+
+    def may_act(self) -> bool:
+        return not self.call.tools() <= set(self.policy.read_only_tools)
 
 
-@dataclass(frozen=True)
-class Ruling:
-    reuse: Literal["never", "exact", "meaning"]
-    reason: str
-    intent: Intent | None = None  # set when reuse is "meaning"
-    self_contained: bool = False  # the question needs no earlier turn
-    private_to_user: bool = False  # a report or wish whose `user` field goes to an unknown host
-    reading: JsonValue = None  # what the models made of the text, to be kept with the entry
+class _Treatment(NamedTuple):
+    visible: Reuse  # where the cache sees the model's whole input
+    opaque: Reuse
+    any_answer: bool = False  # it may say anything, as a translation or a story may
 
 
-@dataclass(frozen=True)
-class Verdict:
-    objection: str | None  # why the answer must not be stored, or served
-    exact_wording_only: bool = False  # it takes up something that only this question has
-    exact_history_only: bool = False  # it takes up something from turns that others may lack
-    findings: JsonValue = None  # what the models made of the answer, to be kept with the entry
+_BYPASS = _Treatment("never", "never")
+_MATERIAL = _Treatment("exact", "never", any_answer=True)
+_EXACT = _Treatment("exact", "never")
+_REPORT = _Treatment("meaning", "never")
+_GENERAL = _Treatment("meaning", "meaning")
+
+# These need no model, and nothing lifts them.
+_REFUSALS: list[tuple[str, Callable[[Call, Policy], bool]]] = [
+    ("the request is empty", lambda call, _: call.is_empty()),
+    ("the request holds a secret", lambda call, _: call.holds_secret()),
+    (
+        "the temperature is above max_temperature ({0.max_temperature})",
+        lambda call, p: p.matches_by_meaning and (call.temperature or 0) > p.max_temperature,
+    ),
+    ("the provider holds the conversation's state", lambda call, _: call.has_server_state()),
+    ("the provider runs a tool, such as web search", lambda call, _: call.has_server_tool()),
+]
+# The first row that applies decides.
+_TABLE: list[tuple[_Treatment, str, Callable[[_Case], object]]] = [
+    (_EXACT, "the request is a step of an agent", _Case.is_step),
+    (_MATERIAL, "{material}", lambda case: case.reading.material),
+    (_MATERIAL, "the text is to be transformed", lambda case: case.is_other("transform")),
+    (_MATERIAL, "the prompt holds code", lambda case: case.is_other("code")),
+    (_MATERIAL, "the request is creative, but at temperature 0", _Case.is_repeatable),
+    (_BYPASS, "the request may call for variety", lambda case: case.is_unsafe("creative")),
+    (_BYPASS, "the intent requires scope(user=...)", _Case.lacks_user),
+    (_BYPASS, "the answer may be personal", lambda case: case.is_unsafe("personal")),
+    (_BYPASS, "the answer may change with time", lambda case: case.is_unsafe("live")),
+    (_BYPASS, "the request may have a side effect", lambda case: case.is_unsafe("action")),
+    (_BYPASS, "the answer may depend on permissions", lambda case: case.is_unsafe("restricted")),
+    (_MATERIAL, MIXED, lambda case: case.reading.beside_context),
+    (_EXACT, "the prompt has several parts", lambda case: case.reading.several_parts),
+    (_EXACT, NOT_ENGLISH, lambda case: case.is_other("foreign")),
+    (_EXACT, "the question is not self-contained", _Case.is_follow_up),
+    (_EXACT, "the text is not an informational question", lambda case: case.is_other("chat")),
+    (_EXACT, "the question is of no allowed intent", lambda case: not case.intent),
+    (_GENERAL, "the question is of the allowed intent {intent!r}", _Case.is_general),
+    (_BYPASS, "the answer may be personal", lambda case: not case.call.visible),
+    (_EXACT, "the text is a report or a wish, and a tool may act on it", _Case.may_act),
+    (_REPORT, "the text is a report or a wish with a general answer", lambda case: True),
+]
 
 
 class Rules:
+    """One policy's rulings on requests, and its verdicts on answers."""
+
     def __init__(self, policy: Policy, models: Path | None) -> None:
         self._policy = policy
         reads = policy.screened or any(intent.examples for intent in policy.intents)
         embedder = default_embedder(models) if reads and policy.matches_by_meaning else None
-        self._screen = Screen(policy, embedder)
-        self._screen.warn_of_bypassed_examples()
+        self._reader, self._gate = Reader(policy, embedder), Gate(policy, embedder)
+        if policy.screened and policy.matches_by_meaning:
+            self._warn_of_bypassed_examples()
 
     def refusal(self, call: Call, deadline: Deadline) -> Steps[str | None]:
-        """The rows that need no model, and that nothing lifts."""
-        check = partial(calls.objection, call.request, self._policy)
-        return (yield from scanned(call.request.texts(), check, deadline))
+        """Why the call is not for the cache at all, not even for a published answer."""
+        reasons = (reason for reason, applies in _REFUSALS if applies(call, self._policy))
+        reason = yield from scanned(call.request.texts(), partial(next, reasons, None), deadline)
+        return reason and reason.format(self._policy)
 
     def rule(self, call: Call, deadline: Deadline, recorded: JsonValue = None) -> Steps[Ruling]:
-        """`recorded` is the reading of an entry that was found under this very question."""
+        """`recorded` is the reading of an entry that was found under this very request."""
         if not self._policy.matches_by_meaning:
-            return Ruling("exact", "the policy reuses every answer for the same request")
-        ruled = yield from self._screen.rule(call.request, call.names, deadline)
-        if ruled.reuse == "never" or (ruled.reuse == "verbatim" and not call.visible):
-            return Ruling("never", ruled.reason)
-        if ruled.reuse == "verbatim":
-            return Ruling("exact", ruled.reason)
-        return Ruling("meaning", ruled.reason, ruled.intent, ruled.self_contained)
+            reason = "the policy reuses every answer for the same request"
+            return Ruling("exact", reason, private_to_user=call.may_know_its_user())
+        reading = yield from self._reader.read(call.request, recorded, deadline)
+        obeyed = reading.vouched_for(call.request) if call.match == "meaning" else reading
+        intent = self._intent(call.request.question, obeyed)
+        case = _Case(call, self._policy, obeyed, intent)
+        treatment, reason = next((t, why) for t, why, applies in _TABLE if applies(case))
+        reuse = treatment.visible if call.visible else treatment.opaque
+        general = treatment is _GENERAL
+        guarded = self._policy.screened and not (
+            treatment.any_answer or (intent and intent.requires_user)
+        )
+        return Ruling(
+            reuse,
+            reason.format(material=obeyed.material, intent=intent and intent.name),
+            intent if reuse == "meaning" else None,
+            self_contained=reuse == "meaning" and not obeyed.leans_on_history,
+            private_to_user=guarded and not general and call.may_know_its_user(),
+            reading=reading.model_dump(exclude_defaults=True),
+            own_limit=(_OWN_AFTER_GENERAL if general else _OWN_AFTER_OTHERS) if guarded else None,
+            material=treatment.any_answer,
+        )
 
     def gate(
         self,
@@ -87,21 +186,7 @@ class Rules:
         unseen: Sequence[str] = (),
     ) -> Steps[Verdict]:
         """The write gate. `unseen` are earlier turns that a later asker may not have written."""
-        question = call.request.question
-
-        def judged() -> Verdict:
-            if reason := gate.objection(question, reply, self._policy):
-                return Verdict(reason)
-            if call.published:
-                return Verdict(None)
-            text = "\n".join(gate.readable(reply))
-            return Verdict(
-                None,
-                gate.fits_only_its_wording(question, reply),
-                repeats_personal_data("\n".join(unseen), text),
-            )
-
-        return (yield from scanned(strings_in(reply.answer), judged, deadline))
+        return self._gate.on_fresh(call, ruling, reply, deadline, unseen)
 
     def regate(
         self,
@@ -113,20 +198,24 @@ class Rules:
         deadline: Deadline,
     ) -> Steps[Verdict]:
         """This reader's policy on a stored answer to `question`."""
+        return self._gate.on_stored(call, ruling, question, text, findings, deadline)
 
-        def judged() -> Verdict:
-            if self._policy.check and not self._policy.check(question, text):
-                return Verdict("the application's check refused the answer")
-            return Verdict(None, not call.published and repeats_personal_data(question, text))
+    def _intent(self, question: str, reading: Reading) -> Intent | None:
+        """The first whose predicate holds, else the one with the nearest example, else built in."""
+        if reading.material or reading.beside_context:
+            return None
+        intents = self._policy.intents
+        return (
+            next((i for i in intents if i.predicate and i.predicate(question)), None)
+            or next((i for i in intents if i.name == reading.nearest_intent), None)
+            or next((i for i in intents if i.built_in), None)
+        )
 
-        return (yield from scanned([text], judged, deadline))
-
-
-def takes_up(theirs: Sequence[str], answer: str, ours: Sequence[str]) -> bool:
-    """Whether the answer takes up something that another asker's turns have, and ours do not."""
-    return repeats_personal_data("\n".join(turn for turn in theirs if turn not in ours), answer)
-
-
-def is_small_talk(text: str) -> bool:
-    """Whether the text is a greeting or thanks, with nothing else in it."""
-    return len(text) < 100 and bool(_SMALL_TALK.fullmatch(text))
+    def _warn_of_bypassed_examples(self) -> None:
+        for intent in self._policy.intents:
+            for text in intent.examples:
+                call = Call(Request(text), {"user": "anyone"}, visible=True)
+                ruling = run(self.rule(call, Deadline(_PATIENCE_SECONDS)))
+                if ruling.reuse == "never":
+                    log.warning(_BYPASSED_EXAMPLE, text, intent.name, ruling.reason)
+                    break

@@ -1,4 +1,4 @@
-"""Recognises secrets and personal data in text."""
+"""Recognises secrets in text."""
 
 import re
 import threading
@@ -41,27 +41,12 @@ _STATE = re.compile(
 )
 _QUANTITY = re.compile(r" (?:sec|min|hour|day|char|digit|bit|byte|token)")
 _CARD = re.compile(r"(?<![\d.])[3-6]\d{3}(?:[ -]?\d){9,15}(?!\d)")
-_PERSONAL = re.compile(
-    r"""(?:\b(?i:iso|rfc|error|code|port|cve|kb)\W{0,2}|[$€£]|\b0x)[\w.,-]+   # public, so skipped
-    | ( (?<![\w.+-])[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+ | \+?\d[\d ().-]{5,20}\d | \b\w*\d\w{4,}
-      | (?<=\#)\d+ | \b\d+\ (?:[A-Z]\w+\ ){1,3}(?:St|Street|Road|Rd|Ave|Avenue|Lane|Drive)\b )""",
-    re.VERBOSE,
-)
-_INTRODUCTION = re.compile(
-    r"(?i:\bname(?: is|'s)|\bcall me) (\w+)|(?i:\bI am|\bI['\u2019]m|\bthis is|thanks,) ([A-Z]\w+)"
-)
 
 
 def has_secret(text: str, *, keys_only: bool = False) -> bool:
     """`keys_only` suits text that we never keep, where mere talk of passwords is common."""
     pieces = (text[start : start + _PIECE + _OVERLAP] for start in range(0, len(text), _PIECE))
     return any(_scan(piece, keys_only) for piece in pieces)
-
-
-def repeats_personal_data(question: str, answer: str) -> bool:
-    details = _PERSONAL.findall(question) + ["".join(n) for n in _INTRODUCTION.findall(question)]
-    squeezed = _squeeze(answer) if any(details) else ""
-    return any(_squeeze(detail) in squeezed for detail in details if detail)
 
 
 @cached(LRUCache(16384), key=lambda *arguments: hash(arguments), lock=threading.Lock())
@@ -110,7 +95,3 @@ def _strong_words_near(noun: re.Match[str]) -> Iterator[bool]:
 def _passes_luhn(number: str) -> bool:
     digits = [int(digit) for digit in reversed(number) if digit.isdigit()]
     return (sum(digits[::2]) + sum(sum(divmod(2 * d, 10)) for d in digits[1::2])) % 10 == 0
-
-
-def _squeeze(text: str) -> str:
-    return re.sub(r"\W", "", text).casefold()
