@@ -173,7 +173,7 @@ class Gate:
         unhelpful, own = False, None
         if not _WAY_FORWARD.search(text[:600]) and len(text) < 600:
             opening = [s for s in said[:2] if not ruling.material or _ABOUT_THE_TASK.search(s)]
-            unhelpful = (yield from self._chance("failure", opening, deadline)) > 0.6
+            unhelpful = (yield from self._chance("failure", opening, deadline)) > 0.4
         if ruling.own_limit:
             ends = said[:_READ_SENTENCES] + said[-_READ_SENTENCES:]
             own = 1.0 if knows_name else round((yield from self._chance("own", ends, deadline)), 3)

@@ -166,7 +166,7 @@ class Reader:
         set_off, plain = _frames(question)
         if (
             any(_TRANSFORM.search(part) and not _HOW_TO.match(part) for part in [text, *set_off])
-            or (yield from self._holds_order(set_off, 0.5, deadline))
+            or (yield from self._holds_order(set_off, 0.7, deadline))
             or (yield from self._holds_order(plain, 0.9, deadline))
         ):
             return Reading(by=by, material="the text is to be transformed")

@@ -15,7 +15,7 @@ from semcache_core.matching.embedders import Embedder
 from semcache_core.matching.models.defaults import default_embedder, default_verifier
 from semcache_core.matching.models.files import named_folder
 from semcache_core.matching.verifiers import Verifier
-from semcache_core.policy.files import save_policy
+from semcache_core.policy import save_policy
 from semcache_core.policy.options import Policy
 from semcache_core.rates import Rate, shown
 from semcache_core.stats.costs import ASSUMED, Costs, Payoff, payoff

@@ -24,7 +24,7 @@ from semcache_core.matching.embedders import Embedder
 from semcache_core.matching.models.defaults import default_embedder
 from semcache_core.matching.models.files import named_folder
 from semcache_core.operations import Operations
-from semcache_core.policy.files import load_policy
+from semcache_core.policy import load_policy
 from semcache_core.policy.options import Policy
 from semcache_core.records import Entry
 from semcache_core.stats.costs import Costs

@@ -10,9 +10,7 @@ from semcache_core.matching.embedders import Embedder
 from semcache_core.matching.guards import veto
 from semcache_core.matching.verifiers import Verifier
 from semcache_core.matching.wording import canonical, trim
-from semcache_core.policy import classifier
-from semcache_core.policy.screen import MAX_QUESTION_CHARACTERS
-from semcache_core.policy.sensitive import has_secret
+from semcache_core.policy import MAX_QUESTION_CHARACTERS, chance_of_foreign, has_secret
 from semcache_core.tools.tables import BadFile, read_rows, refuse, unify
 
 Label = Literal["same", "trap", "unrelated"]
@@ -91,5 +89,5 @@ def _matchable(pair: Pair) -> bool:
 
 def _guess_language(questions: list[str]) -> str:
     sample = questions[:: len(questions) // 300 + 1]
-    foreign = sum(classifier.kinds(text[:500], None)["foreign"] for text in sample)
+    foreign = sum(chance_of_foreign(text) for text in sample)
     return "not English" if foreign > 0.25 * len(sample) else "en"
