@@ -95,9 +95,11 @@ def _message(message: ChatMessage) -> Message:
     answers = extra.pop("tool_call_id", None)  # Bedrock lists an assistant's calls here too
     if message.role == MessageRole.ASSISTANT:  # an answer is the same, whoever gave it
         extra, answers = replies.lasting(extra), None
+    # The thinking behind a tool call does not count, since a hit may come without it.
+    unread = ("tool_call", "cache", *(["thinking"] if calls else []))
     return Message(
         "tool" if message.role == MessageRole.FUNCTION else message.role.value,
-        [_block(b) for b in message.blocks if b.block_type not in ("tool_call", "cache")],
+        [_block(b) for b in message.blocks if b.block_type not in unread],
         [(call.tool_call_id, call.tool_name, call.tool_kwargs) for call in calls],
         answers,
         extra,

@@ -17,6 +17,7 @@ class Answer:
     refusal: str | None = None
     status: int = 200
     cached_tokens: int = 0
+    reasoning: str | None = None
     midway: Callable[[], object] | None = None  # called when a stream has sent some text
 
     def pieces(self) -> list[str]:
@@ -50,6 +51,7 @@ def _completion(body: Json, answer: Answer) -> Json:
     else:
         count = body.get("n", 1)
         message: Json = {"role": "assistant", "content": answer.text, "refusal": answer.refusal}
+        message |= {"reasoning_content": answer.reasoning} if answer.reasoning else {}
         choice |= {
             "message": message | ({"tool_calls": _calls(answer)} if answer.tool_calls else {})
         }
@@ -59,6 +61,7 @@ def _completion(body: Json, answer: Answer) -> Json:
 
 def _chunks(body: Json, answer: Answer) -> Iterator[str]:
     deltas: list[Json] = [{"role": "assistant", "content": ""}]
+    deltas += [{"reasoning_content": answer.reasoning}] if answer.reasoning else []
     deltas += [{"content": piece} for piece in answer.pieces()]
     for index, call in enumerate(_calls(answer)):
         arguments = call["function"]["arguments"]
@@ -92,6 +95,8 @@ def _response(body: Json, answer: Answer) -> Json:
         {"type": "function_call", "id": "fc_1", "call_id": c["id"], **c["function"]}
         for c in _calls(answer)
     ]
+    summary = [{"type": "summary_text", "text": answer.reasoning}]
+    thoughts = [{"type": "reasoning", "id": f"rs_{uuid4().hex}", "summary": summary}]
     usage: Json = {"input_tokens": 20, "output_tokens": 10, "total_tokens": 30}
     usage["input_tokens_details"] = {"cached_tokens": answer.cached_tokens}
     return {
@@ -100,14 +105,14 @@ def _response(body: Json, answer: Answer) -> Json:
         "object": "response",
         "created_at": 0,
         "status": "incomplete" if answer.finish == "length" else "completed",
-        "output": calls or [{**message, "content": [part]}],
+        "output": thoughts * bool(answer.reasoning) + (calls or [{**message, "content": [part]}]),
         "usage": usage | {"output_tokens_details": {"reasoning_tokens": 0}},
     }
 
 
 def _response_events(body: Json, answer: Answer) -> Iterator[str]:
     response = _response(body, answer)
-    item = response["output"][0]
+    item = response["output"][-1]
     place = {"output_index": 0, "content_index": 0, "item_id": item["id"]}
     events: list[tuple[str, Json]] = [
         ("created", {"response": response | {"status": "in_progress", "output": []}})

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any
 
 from semcache_core.types import Request
@@ -24,6 +24,9 @@ class Message:
 def chat_request(messages: Iterable[Message]) -> Request:
     call_numbers: dict[str, int] = {}
     turns = [_turn(message, call_numbers) for message in messages]
+    for earlier, turn in pairwise(turns):
+        if _is_observation(earlier, turn):
+            turn["role"] = "tool"
     opening = list(takewhile(_is_plain_system, turns))
     system = "\n\n".join(turn["content"] for turn in opening) or None
     turns = turns[len(opening) :]
@@ -66,6 +69,15 @@ def _block(block: str | Mapping[str, Any]) -> dict[str, Any]:
     if block.get("type") in _BLOCKS_WITH_PASSING_IDS:  # elsewhere an id may name a file
         return {key: value for key, value in block.items() if key not in _PASSING}
     return dict(block)
+
+
+def _is_observation(earlier: dict[str, Any], turn: dict[str, Any]) -> bool:
+    """A ReAct agent sends a tool's result as the user's turn, though it is no question."""
+    return (
+        (earlier["role"], turn["role"]) == ("assistant", "user")
+        and _text(turn["content"]).startswith("Observation:")
+        and "Action Input:" in _text(earlier["content"])
+    )
 
 
 def _is_plain_system(turn: dict[str, Any]) -> bool:

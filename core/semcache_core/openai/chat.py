@@ -33,7 +33,7 @@ def request(body: Json) -> Request:
             message.get("content") or "",
             [(call["id"], *_called(call)) for call in message.get("tool_calls") or ()],
             message.get("tool_call_id"),
-            {key: value for key, value in message.items() if key not in _NOT_EXTRA},
+            {key: value for key, value in message.items() if _is_extra(key, message)},
         )
         for message in body["messages"]
     ]
@@ -153,6 +153,11 @@ def _merged(pieces: list[Any], key: str = "") -> Any:
         case [list(), *_]:
             return [item for piece in pieces for item in piece]
     return pieces[-1]
+
+
+def _is_extra(key: str, message: Json) -> bool:
+    """The reasoning behind a tool call does not count, since a hit may come without it."""
+    return key not in _NOT_EXTRA and not (message.get("tool_calls") and _REASONING.match(key))
 
 
 def _calls(message: Json) -> list[Json]:

@@ -166,4 +166,7 @@ def _message(item: Json) -> Message:
         return Message("assistant", "", [(item["call_id"], item["name"], item["arguments"])])
     if item.get("type") == "function_call_output":
         return Message("tool", item["output"], answers=item["call_id"])
+    if item.get("type") == "reasoning" and (item.get("id") or item.get("encrypted_content")):
+        # Those name it, and a hit may come without its text.
+        item = item | {key: [] for key in ("summary", "content") if item.get(key)}
     return Message("item", [item])
