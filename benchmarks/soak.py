@@ -1,64 +1,75 @@
-"""Four processes on one Redis, with invalidations and a crash, checked against what may be served.
+"""Several processes on a Redis that fills up, crashes and fails over, checked answer by answer.
 
-Each answer names its tenant, its subject and the version of its source. The model of what may be
-served is a table in shared memory: for each tenant and source, the version whose invalidation has
-returned.
+Each answer names its tenant, its subject and the version of its source. What may be served is a
+table in shared memory: for each tenant and source, the version whose invalidation has returned.
 """
 
+import logging
 import multiprocessing
 import random
+import sys
 import time
 from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from semcache_core import Policy, SemanticCache, StoreError, scope
-from stand_ins.redis_server import searching
+import redis
 
-PROCESSES, INVALIDATING = 4, 0.01
+from semcache_core import SemanticCache, StoreError, scope
+from stand_ins.redis_fleets import behind_sentinel, until
+
+PROCESSES = 4
+_HITS_PER_STAGE, _PATIENCE = 200, 20_000
 SUBJECTS = ["password", "router", "thermostat", "doorbell", "printer"]
 WORDINGS = ["How do I reset the {}?", "How can I reset the {}?", "how do i reset the {}"]
-_forks = multiprocessing.get_context("fork")
+FIGURES = "requests", "hits", "invalidations", "across scopes", "wrong", "stale", "exceptions"
+_processes = multiprocessing.get_context("spawn")  # a new process must remember nothing
 
 
-class Worker:
-    def __init__(self, cache: SemanticCache, tenants: int) -> None:
-        self._cache, self._tenants = cache, tenants
+class Fleet:
+    """Each process writes only its own row of the tables, so one that is killed holds no lock."""
+
+    def __init__(self, url: str, tenants: int, invalidating: float) -> None:
+        self._url, self._places = url, tenants * len(SUBJECTS)
+        self._invalidating = invalidating
         self._current, self._oldest_allowed = (
-            _forks.Array("i", tenants * len(SUBJECTS)) for _ in range(2)
+            _processes.RawArray("i", self._places) for _ in range(2)
         )
-        self._done = _forks.Value("i", 0)
+        self._figures = [_processes.RawArray("q", len(FIGURES)) for _ in range(PROCESSES)]
 
-    def run(self, seed: int, requests: int, reports: Any) -> None:
-        rng, seen = random.Random(seed), Counter[str]()
-        for _ in range(requests):
-            place = rng.randrange(self._tenants * len(SUBJECTS))
+    def start(self, number: int) -> Any:
+        (process := _processes.Process(target=self._work, args=[number], daemon=True)).start()
+        return process
+
+    def totals(self) -> Counter[str]:
+        return Counter(dict(zip(FIGURES, map(sum, zip(*self._figures, strict=True)), strict=True)))
+
+    def _work(self, number: int) -> None:
+        logging.disable()
+        rng, row = random.Random(self._figures[number][0] + number), self._figures[number]
+        cache = SemanticCache(self._url, audit_rate=0)
+        while True:
             try:
-                if rng.random() < INVALIDATING:
-                    seen["invalidations"] += self._change(place)
-                seen.update(self._ask(place, rng))
-            except Exception:
-                seen["exceptions"] += 1
-            with self._done.get_lock():
-                self._done.value += 1
-        reports.put(seen)
+                seen = self._ask(cache, rng.randrange(self._places), rng)
+                if rng.random() < self._invalidating:
+                    own = rng.randrange(number, self._places, PROCESSES)
+                    seen["invalidations"] = self._change(cache, own)
+            except Exception as error:
+                print(repr(error), file=sys.stderr)
+                seen = {"requests": 1, "exceptions": 1}
+            for place, figure in enumerate(FIGURES):
+                row[place] += seen.get(figure, 0)
 
-    def await_progress(self, requests: float) -> None:
-        while self._done.value < requests:
-            time.sleep(0.01)
-
-    def _change(self, place: int) -> bool:
-        with self._current.get_lock():
-            version = self._current[place] = self._current[place] + 1
+    def _change(self, cache: SemanticCache, place: int) -> bool:
+        self._current[place] += 1
         tenant, subject = divmod(place, len(SUBJECTS))
         with suppress(StoreError):  # as promised while Redis is down; it then guarantees nothing
-            self._cache.invalidate(source=SUBJECTS[subject], tenant=tenant)
-            with self._oldest_allowed.get_lock():
-                self._oldest_allowed[place] = max(self._oldest_allowed[place], version)
+            cache.invalidate(source=SUBJECTS[subject], tenant=tenant)
+            self._oldest_allowed[place] = self._current[place]
             return True
         return False
 
-    def _ask(self, place: int, rng: random.Random) -> dict[str, int]:
+    def _ask(self, cache: SemanticCache, place: int, rng: random.Random) -> dict[str, int]:
         def model() -> list[int]:
             version = self._current[place]
             time.sleep(rng.random() * 0.01)  # room for an invalidation to overtake it
@@ -67,7 +78,7 @@ class Worker:
         (tenant, subject), oldest = divmod(place, len(SUBJECTS)), self._oldest_allowed[place]
         question = rng.choice(WORDINGS).format(SUBJECTS[subject])
         with scope(tenant=tenant):
-            result = self._cache.get_or_call(question, model, sources=[SUBJECTS[subject]])
+            result = cache.get_or_call(question, model, sources=[SUBJECTS[subject]])
         return {
             "requests": 1,
             "hits": result.hit,
@@ -77,24 +88,69 @@ class Worker:
         }
 
 
-def soak(requests: int = 100_000, tenants: int = 200) -> Counter[str]:
-    policy, reports = Policy.unscreened(), _forks.Queue()
-    with searching() as server, SemanticCache(server.url, policy=policy, audit_rate=0) as cache:
-        worker = Worker(cache, tenants)
-        for seed in range(PROCESSES):
-            arguments = seed, requests // PROCESSES, reports
-            _forks.Process(target=worker.run, args=arguments, daemon=True).start()
-        worker.await_progress(0.4 * requests)
-        server.run("SAVE")
-        worker.await_progress(0.5 * requests)
-        server.kill()
-        time.sleep(1)
-        server.start()  # from the snapshot, which lacks the latest invalidations
-        seen = Counter(restarts=1, exceptions=0)
-        for _ in range(PROCESSES):
-            seen.update(reports.get())
-        return seen
+def soak(
+    requests: int = 1_000_000, tenants: int = 100, invalidating: float = 0.002
+) -> Counter[str]:
+    def run_to(share: float, stage: str) -> None:
+        """And on, until the cache has shown that it hits: one that only misses is never wrong."""
+        before, goal = fleet.totals(), round(share * requests)
+        hits = before["hits"] + _HITS_PER_STAGE
+        while (now := fleet.totals())["requests"] < goal or now["hits"] < hits:
+            assert all(worker.is_alive() for worker in workers), "a process has died"
+            assert now["requests"] < goal + _PATIENCE, f"{stage}: it no longer hits"
+            time.sleep(0.02)
+        during = fleet.totals() - before
+        print(f"{stage}: " + ", ".join(f"{count:,} {name}" for name, count in during.items()))
+
+    def replicated() -> bool:
+        with suppress(redis.RedisError):
+            return "online" in str(primary.run("INFO", "replication"))
+        return False
+
+    # Sentinel is told when to fail over, so that a crash is followed by a restart.
+    with behind_sentinel(down_after_seconds=3600) as (url, primary, replica, sentinel):
+        fleet = Fleet(url, tenants, invalidating)
+        workers = list(map(fleet.start, range(PROCESSES)))
+        try:
+            run_to(0.15, "healthy")
+
+            primary.run("CONFIG", "SET", "maxmemory", 1)
+            run_to(0.2, "full, refusing writes")
+            used = primary.run("INFO", "memory")["used_memory"]
+            primary.run("CONFIG", "SET", "maxmemory", used, "maxmemory-policy", "volatile-lru")
+            run_to(0.25, "full, evicting")
+            primary.run("CONFIG", "SET", "maxmemory", 0)
+            run_to(0.35, "with room again")
+
+            primary.run("SAVE")
+            run_to(0.45, "after a snapshot")
+            for worker in workers:
+                worker.kill()
+                worker.join()
+            primary.kill()
+            primary.start()
+            workers = list(map(fleet.start, range(PROCESSES)))
+            run_to(0.6, "new processes on the old snapshot")
+
+            workers[0].kill()
+            workers[0].join()
+            workers[0] = fleet.start(0)
+            run_to(0.7, "after a writer was killed")
+
+            until(replicated)
+            replica.run("REPLICAOF", "NO", "ONE")  # it misses every invalidation from here on
+            run_to(0.8, "with the replica cut off")
+            primary.kill()
+            sentinel.run("SENTINEL", "REMOVE", "cache")
+            sentinel.run("SENTINEL", "MONITOR", "cache", "127.0.0.1", replica.port, 1)
+            run_to(1, "after a failover to that replica")
+        finally:
+            for worker in workers:
+                worker.kill()
+        return fleet.totals()
 
 
 if __name__ == "__main__":
-    print(*(f"{name}: {int(count):,}" for name, count in soak().items()), sep="\n")
+    totals = soak(*map(int, sys.argv[1:]))
+    print(*(f"{name}: {totals[name]:,}" for name in FIGURES), sep="\n")
+    sys.exit(any(totals[name] for name in FIGURES[3:]))

@@ -59,7 +59,7 @@ def cluster(redis_url):
 
 @pytest.fixture(scope="session")
 def sentinel_url(redis_url):
-    with behind_sentinel() as (url, _, _):
+    with behind_sentinel() as (url, *_):
         yield url
 
 

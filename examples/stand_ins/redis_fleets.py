@@ -21,29 +21,31 @@ def redis_cluster(shards: int = 3) -> Iterator[list[Server]]:
             first, end = (_SLOTS * n // shards for n in (place, place + 1))
             server.run("CLUSTER", "ADDSLOTSRANGE", first, end - 1)
             server.run("CLUSTER", "MEET", "127.0.0.1", servers[0].port, buses[0])
-        _until(lambda: all("cluster_state:ok" in str(s.run("CLUSTER", "INFO")) for s in servers))
+        until(lambda: all("cluster_state:ok" in str(s.run("CLUSTER", "INFO")) for s in servers))
         yield servers
 
 
 @contextmanager
-def behind_sentinel() -> Iterator[tuple[str, Server, Server]]:
-    """The URL, the primary and its replica."""
+def behind_sentinel(
+    down_after_seconds: float = 1.5,
+) -> Iterator[tuple[str, Server, Server, Server]]:
+    """The URL, the primary, its replica and the sentinel."""
     with ExitStack() as running:
         primary = running.enter_context(searching("--repl-diskless-sync-delay", "0"))
         replica = running.enter_context(searching("--replicaof", "127.0.0.1", str(primary.port)))
-        _until(lambda: "online" in str(primary.run("INFO", "replication")))
+        until(lambda: "online" in str(primary.run("INFO", "replication")))
         settings = Path(running.enter_context(tempfile.TemporaryDirectory())) / "sentinel.conf"
         settings.write_text(
             f"sentinel monitor cache 127.0.0.1 {primary.port} 1\n"
-            "sentinel down-after-milliseconds cache 1500\n"
+            f"sentinel down-after-milliseconds cache {down_after_seconds * 1000:.0f}\n"
             "sentinel failover-timeout cache 3000\n"
         )
         sentinel = running.enter_context(Server(search_command()[0], str(settings), "--sentinel"))
-        _until(lambda: "b'ok'" in str(sentinel.run("SENTINEL", "REPLICAS", "cache")))
-        yield f"redis+sentinel://127.0.0.1:{sentinel.port}/cache", primary, replica
+        until(lambda: "b'ok'" in str(sentinel.run("SENTINEL", "REPLICAS", "cache")))
+        yield f"redis+sentinel://127.0.0.1:{sentinel.port}/cache", primary, replica, sentinel
 
 
-def _until(ready: Callable[[], bool]) -> None:
+def until(ready: Callable[[], bool]) -> None:
     deadline = time.monotonic() + 30
     while not ready():
         if time.monotonic() > deadline:

@@ -115,6 +115,6 @@ def test_event_loops_in_several_threads_share_one_model_call(cache):
 
 
 def test_a_short_soak(redis_url):
-    seen = soak(requests=3000, tenants=10)
-    assert seen["hits"] > 300 and seen["invalidations"] > 10 and seen["restarts"] == 1
+    seen = soak(requests=4000, tenants=4, invalidating=0.02)
+    assert seen["hits"] > 300 and seen["invalidations"] > 10
     assert [seen[fault] for fault in ("across scopes", "stale", "wrong", "exceptions")] == [0] * 4

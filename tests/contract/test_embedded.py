@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 from semcache_core import SemanticCache, SetupError, scope
+from semcache_core.stores import Record, Write, open_store
 from tests.helpers import OTHER, PARAPHRASE, QUESTION, python
 
 
@@ -95,3 +96,27 @@ def test_the_environment_names_the_default_store(make, on_file, monkeypatch):
     make(**on_file).store(QUESTION, "kept")
     monkeypatch.setenv("SEMCACHE_URL", str(on_file["url"]))
     assert make().lookup(QUESTION).answer == "kept"
+
+
+def test_the_bound_spares_published_answers_and_blocked_matches(make, clock):
+    cache = make(max_entries=2)
+    cache.publish(OTHER, "Lima")
+    cache.store(QUESTION, "yes")
+    cache.report_bad_hit(cache.lookup(PARAPHRASE))
+    for thing in ("router", "doorbell", "printer", "thermostat"):
+        clock.now += 1
+        cache.store(f"How do I reset the {thing}?", "Hold its button.")
+        assert cache.lookup(f"How can I reset the {thing}?").hit
+        clock.now += 1
+        assert cache.lookup(QUESTION).hit
+    assert (cache.lookup(OTHER).answer, cache.lookup(PARAPHRASE).hit) == ("Lima", False)
+    assert cache.stats().entries == 3
+
+
+def test_the_log_stays_short_though_only_a_holder_of_the_write_lock_checkpoints(tmp_path):
+    with closing(open_store(tmp_path / "answers.db")) as store:
+        for number in range(40):
+            store.write([Write(Record(str(number), "entry", bytes(500_000), frozenset(), 1e12))])
+            assert (tmp_path / "answers.db-wal").stat().st_size < 5_000_000
+        with store._database.transaction(write=True) as db:
+            assert db.execute("PRAGMA wal_autocheckpoint").fetchone() == (0,)

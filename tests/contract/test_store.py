@@ -24,8 +24,14 @@ def on_proxy(lone_node, on_redis):
     return on_redis | {"url": lone_node}
 
 
+@pytest.fixture
+def on_fan_out(lone_node, on_redis):
+    """A cluster in which each search sees every record, as Redis 8's does."""
+    return on_redis | {"url": f"redis://127.0.0.1:{lone_node.get_connection_kwargs()['port']}"}
+
+
 class TestOurStores(StoreSuite):
-    @pytest.fixture(params=["memory", "file", "redis", "sentinel", "cluster", "proxy"])
+    @pytest.fixture(params=["memory", "file", "redis", "sentinel", "cluster", "proxy", "fan_out"])
     def store(self, request):
         place = request.getfixturevalue(f"on_{request.param}")
         with closing(open_store(place["url"], namespace=place.get("namespace"))) as store:

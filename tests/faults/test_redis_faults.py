@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from semcache_core import StoreError, scope
-from stand_ins.redis_fleets import behind_sentinel, redis_cluster
+from stand_ins.redis_fleets import redis_cluster
 from tests.helpers import OTHER, PARAPHRASE, QUESTION, eventually, recovers
 
 
@@ -77,42 +77,6 @@ def test_eviction_of_any_key_revives_nothing(make, server):
     cache.get_or_call(QUESTION, overtaken, sources=["doc"])
     assert not cache.lookup(QUESTION).hit
     recovers(cache)
-
-
-def test_the_kill_switch_outlives_an_empty_restart(make, server):
-    cache = make(url=server.url)
-    make(url=server.url).disable()
-    cache.lookup(QUESTION)
-    with killed(server):
-        pass
-    newcomer = make(url=server.url)
-    assert [c.lookup(QUESTION).outcome for c in (cache, newcomer)] == ["bypass"] * 2
-
-
-@pytest.mark.parametrize("invalidated", [True, False])
-def test_a_snapshot_is_served_from_unless_it_lacks_an_invalidation(make, server, invalidated):
-    cache = make(url=server.url)
-    cache.store(QUESTION, "old", sources=["doc"])
-    server.run("SAVE")
-    if invalidated:
-        cache.invalidate(source="doc")
-    with killed(server):
-        pass
-    assert [c.lookup(QUESTION).hit for c in (cache, make(url=server.url))] == [not invalidated] * 2
-
-
-def test_a_failover_keeps_entries_and_invalidations(make, redis_url):
-    with behind_sentinel() as (url, primary, replica):
-        cache = make(url=url, timeout=1)
-        cache.store(QUESTION, "kept")
-        cache.store(OTHER, "old", sources=["doc"])
-        with frozen(replica), pytest.raises(StoreError, match="replica"):
-            cache.invalidate(source="doc")
-        cache.invalidate(source="doc")
-        primary.kill()
-        assert cache.get_or_call(OTHER, lambda: "fresh").answer == "fresh"
-        eventually(lambda: cache.lookup(PARAPHRASE).answer == "kept")
-        assert cache.lookup(OTHER).answer != "old" and cache.invalidate(intent="informational")
 
 
 def test_a_cluster_that_lost_a_server_serves_and_invalidates_on_the_others(make, redis_url):

@@ -53,6 +53,21 @@ class Deadline:
         self._left -= waited
         return value
 
+    def attempt(self, pool: WorkerPool, job: Callable[[float], T | None]) -> T | None:
+        """Spare the pool a job that keeps to the seconds it is given. None leaves it to `spend`."""
+        if self._left <= 0 or pool.breaker.failures:
+            return None
+        started = time.monotonic()
+        try:
+            return job(self._left)
+        except TimeoutError:
+            pool.breaker.failed()
+            raise Fault(f"the {pool.name} timed out") from None
+        except Exception:
+            return None
+        finally:
+            self._left -= time.monotonic() - started
+
     def wait_for(self, future: Future[Any], share: float = 1.0) -> Steps[bool]:
         started = time.monotonic()
         done = yield from wait(future, max(self._left, 0) * share)

@@ -14,7 +14,7 @@ from uuid import uuid4
 from semcache_core._runtime.breaker import Breaker
 from semcache_core._runtime.deadline import Deadline
 from semcache_core._runtime.forks import ForkSafe, at_fork
-from semcache_core._runtime.steps import Steps, wait
+from semcache_core._runtime.steps import Steps, current_task, wait
 from semcache_core._runtime.vectors import Vector
 from semcache_core._runtime.workers import WorkerPool
 from semcache_core.stores.contract import Neighbour, Snapshot, Store, Write
@@ -46,9 +46,12 @@ class StoreClient:
 
     def read(self, keys: Sequence[str], deadline: Deadline) -> Steps[Snapshot]:
         yield from _landed(keys, deadline)
-        return (
-            yield from deadline.spend(self._part(keys[0]).reads, partial(self._store.read, keys))
+        pool, in_task = self._part(keys[0]).reads, (yield from current_task())
+        # The hop to a worker costs more than most reads. An event loop cannot wait at all.
+        found = deadline.attempt(
+            pool, lambda left: self._store.read_within(keys, 0 if in_task else left)
         )
+        return found or (yield from deadline.spend(pool, partial(self._store.read, keys)))
 
     def nearest(
         self, partitions: Sequence[str], vector: Vector, count: int, deadline: Deadline

@@ -107,6 +107,13 @@ class Store(ABC):
     def remove_counts(self, prefix: str = "") -> None:
         """Remove, from every period, the counts whose names begin with the prefix."""
 
+    def read_within(self, keys: Sequence[str], seconds: float) -> Snapshot | None:
+        """`read` in the request's own thread, or None if the store cannot keep to the time.
+
+        It may raise `TimeoutError` once the time is up. With 0, it must not wait at all.
+        """
+        return None
+
     def count(self) -> int:
         """The number of live entries."""
         return sum(1 for _ in self.scan("entry"))

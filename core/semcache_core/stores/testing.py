@@ -70,6 +70,13 @@ class ExactStoreSuite:
         assert store.count() == 1
         assert store.read([]).invalidation_token
 
+    def test_a_read_in_the_callers_thread_is_declined_or_the_same(self, store: Store) -> None:
+        _put(store, _record("one"))
+        store.set_flags(add=["off"])
+        for seconds in (0, 5, 5):
+            found = store.read_within([_digest("one"), A], seconds)
+            assert found in (None, store.read([_digest("one"), A]))
+
     def test_scans_whole_records(self, store: Store) -> None:
         written = _record("one", A, B, vector=[3, 4], pinned=True)
         _put(store, written, _record("two", A), _record("note", A, kind="note"))

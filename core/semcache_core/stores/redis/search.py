@@ -15,6 +15,23 @@ from semcache_core._runtime.vectors import Vector, tidy
 from semcache_core.stores.redis.server import text
 
 
+class _Schema(IndexSchema):  # type: ignore[misc]
+    @property
+    def redis_fields(self) -> list[Any]:
+        """Without EPSILON, which Valkey's search refuses and only range queries use."""
+        fields = super().redis_fields
+        *kind, count = (vectors := fields[-1]).args[:3]
+        place = vectors.args.index("EPSILON")
+        vectors.args = [*kind, count - 2, *vectors.args[3:place], *vectors.args[place + 2 :]]
+        return list(fields)
+
+
+class _Index(SearchIndex):  # type: ignore[misc]
+    def exists(self) -> bool:
+        """So `create` just tries. RedisVL would ask first, and cannot read Valkey's "no"."""
+        return False
+
+
 class Search:
     """Over the records whose keys begin with the prefix."""
 
@@ -48,11 +65,12 @@ class Search:
     def index(self, node: Any, dimensions: int) -> SearchIndex:
         index = self._known.get(dimensions)
         if index is None or index.client is not node:
-            index = SearchIndex(self._schema(dimensions), redis_client=node)
+            index = _Index(self._schema(dimensions), redis_client=node)
             try:
                 index.create()
-            except RedisSearchError:
-                if not index.exists():  # else another process was first
+            except RedisSearchError as error:
+                # Mostly it exists. If not, a search will fail and try again; records lose nothing.
+                if not isinstance(error.__cause__, redis.ResponseError):
                     raise
             self._known[dimensions] = index
         return index
@@ -70,7 +88,7 @@ class Search:
         ]
         name = f"{self._name}:vectors_{dimensions}"
         index = {"name": name, "prefix": self._prefix, "key_separator": ""}
-        return IndexSchema.from_dict({"index": index, "fields": fields})
+        return _Schema.from_dict({"index": index, "fields": fields})
 
 
 def vector_field(dimensions: int) -> str:

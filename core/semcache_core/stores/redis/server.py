@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections import deque
 from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, unquote
@@ -11,11 +12,13 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 from redisvl.redis.connection import RedisConnectionFactory
 
+from semcache_core._runtime.forks import ForkSafe
 from semcache_core.types import SetupError
 
 _SOCKET_SECONDS = 2  # requests stop waiting much sooner; this frees the thread
 _REPLICA_MILLISECONDS, _DISK_MILLISECONDS, _DISK_TRIES = 1000, 1500, 4
 _REWRITE_SECONDS = 600
+_MOST_READY = 16
 _SETTINGS: dict[str, Any] = {
     "protocol": 2,
     "socket_timeout": _SOCKET_SECONDS,
@@ -58,6 +61,47 @@ def literal(prefix: str) -> str:
 
 def set_even_if_full(node: Any, key: str, *value: object) -> None:
     node.eval(_SET, 1, key, *value)
+
+
+class ReadyConnections(ForkSafe):
+    """For requests' own threads, which must never wait for a name server or a handshake."""
+
+    def __init__(self, client: Any) -> None:
+        self._pool, self._seconds = client.connection_pool, 0.0
+        super().__init__()
+
+    def _reset(self) -> None:
+        self._idle: deque[Any] = deque(maxlen=_MOST_READY)
+
+    def send(self, seconds: float, *command: object) -> Any:
+        """The reply, or None if no connection is ready."""
+        self._seconds = min(seconds, _SOCKET_SECONDS)
+        try:
+            connection = self._idle.pop()
+        except IndexError:
+            return None
+        try:
+            connection.send_command(*command)
+            if not connection.can_read(seconds):
+                raise TimeoutError
+            reply = connection.read_response(disable_decoding=True)
+        except BaseException:
+            connection.disconnect()
+            raise
+        self._idle.append(connection)
+        return reply
+
+    def replenish(self) -> None:
+        """From a worker thread."""
+        if self._seconds and not self._idle:
+            settings = {**self._pool.connection_kwargs, "socket_timeout": self._seconds}
+            with suppress(redis.RedisError):
+                (connection := self._pool.connection_class(**settings)).connect()
+                self._idle.append(connection)
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().disconnect()
 
 
 class Server:

@@ -15,7 +15,7 @@ local call, format, state, log, index = redis.call, KEYS[1], KEYS[2], KEYS[3], K
 local job, given = ARGV[1], cjson.decode(ARGV[2])
 local time = call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
-local FORMAT, PAGE = '2', 500
+local FORMAT, PAGE = '2', 200
 
 local own, flags = {}, {}
 local fields = call('HGETALL', state)
@@ -114,15 +114,16 @@ function jobs.admit()
   return 0
 end
 
--- Returns the token, whether the caller's last one is lost, `dropped`, the flags and the bodies.
+-- ARGV: the caller's last token or ''.
+-- Returns whether that is lost, the token, `dropped`, the flags and the bodies.
 function jobs.read()
-  local token, seen = call('LINDEX', log, 0), given.seen
-  local lost = seen and seen ~= token and not call('LPOS', log, seen) and log_reaches_back_to(seen)
+  local token, seen = call('LINDEX', log, 0), ARGV[3]
+  local lost = seen ~= '' and seen ~= token and not call('LPOS', log, seen) and log_reaches_back_to(seen)
   if not token then
     even_if_full()
     token = add_to_log('nothing')
   end
-  local found = {token, lost and 1 or 0, own.dropped, flags}
+  local found = {lost and 1 or 0, token, own.dropped, flags}
   for i = 5, #KEYS do
     found[i] = is_live(mark_of(KEYS[i]), floor) and call('HGET', KEYS[i], 'body')
   end
@@ -224,19 +225,20 @@ function jobs.log()
   call('LTRIM', log, 0, given.remembered - 1)
 end
 
--- Deletes the records, or only what is dead of them, and unlists their ids. Returns the entries.
+-- Deletes the records, or only the dead among them, and counts the entries. `ids` has each one's
+-- id, by which the index still lists it after an eviction, or else its key.
 function jobs.delete()
   even_if_full()
   local removed = 0
   for i = 5, #KEYS do
-    local mark, id = mark_of(KEYS[i]), given.ids and given.ids[i - 4]
+    local mark, id = mark_of(KEYS[i]), given.ids[i - 4]
     local kept = given.only_dead and is_live(mark, 0)
     if not kept then
       if is_live(mark, floor) and mark:match('^entry') then removed = removed + 1 end
       call('DEL', KEYS[i])
       if mark then unlist(id_in(mark)) end
     end
-    if id and not (kept and id_in(mark) == id) then unlist(id) end
+    if not (kept and id_in(mark) == id) then unlist(id) end
   end
   expire_index_with_its_records()
   return removed

@@ -20,7 +20,6 @@ import numpy as np
 import redis
 from redis.client import NEVER_DECODE
 from redis.exceptions import NoScriptError
-from redisvl.exceptions import RedisSearchError
 
 from semcache_core.stores.contract import Record, Snapshot, Write
 from semcache_core.stores.formats import FORMAT, check_format, upgraded
@@ -33,7 +32,7 @@ SHARDS = "0123456789abcdef"
 _SCRIPT = Path(__file__).with_name("shard.lua").read_bytes()
 _SHA = sha1(_SCRIPT, usedforsecurity=False).hexdigest()
 _BYTES = {NEVER_DECODE: True}  # the application's own client may decode its replies
-_PAGE = 200
+_MOVED_AT_ONCE = 100
 _FENCE_SECONDS = 3600
 _LONGEST_LIFE = 100 * 365 * 86400  # so that every expiry has as many digits
 
@@ -110,18 +109,10 @@ class Shards:
     def read(self, keys: Mapping[str, Sequence[str]]) -> Snapshot:
         """Takes the keys by shard. The token and the flags are the first shard's."""
         before = self._seen.copy()
-        jobs = [
-            Job(
-                shard,
-                "read",
-                {"seen": before[shard].token} if before[shard].token else {},
-                list(map(self.record_key, own)),
-            )
-            for shard, own in keys.items()
-        ]
+        jobs = [self._reading(shard, own, before[shard]) for shard, own in keys.items()]
         found, seen = {}, []
         for (shard, own), reply in zip(keys.items(), self.run_all(jobs), strict=True):
-            token, token_lost, dropped, flags, *bodies = reply
+            token_lost, token, dropped, flags, *bodies = reply
             was, now = before[shard], _Seen(text(token), int(dropped), frozenset(map(text, flags)))
             lost_flags = was.flags - now.flags if now.dropped <= was.dropped else frozenset()
             if token_lost:
@@ -135,14 +126,29 @@ class Shards:
             found.update({key: body for key, body in zip(own, bodies, strict=True) if body})
         return Snapshot(seen[0].token, seen[0].flags, found)
 
+    def read_plainly(self, keys: Sequence[str], send: Callable[..., Any]) -> Snapshot | None:
+        """With one command, if the keys share a shard and it has lost nothing."""
+        shard = keys[0][0]
+        if shard not in self._opened or any(key[0] != shard for key in keys):
+            return None
+        was = self._seen[shard]
+        if not (reply := send("EVALSHA", _SHA, *self._arguments(self._reading(shard, keys, was)))):
+            return None
+        token_lost, token, dropped, flags, *bodies = reply
+        now = _Seen(text(token), int(dropped), frozenset(map(text, flags)))
+        if token_lost or not was.flags <= now.flags:
+            return None
+        self._seen[shard] = now
+        found = {key: body for key, body in zip(keys, bodies, strict=True) if body}
+        return Snapshot(now.token, now.flags, found)
+
     def writing(self, write: Write, *moved_from: str) -> Job:
         record, token, unless, replacing = write
         fields: list[object] = ["body", record.body, "expires_at", float(record.expires_at)]
         if record.vector is not None and record.partition:
             fields += ["partition", record.partition]
             fields += [vector_field(len(record.vector)), record.vector.tobytes()]
-            with suppress(RedisSearchError):  # an index that is made later takes the record in
-                self.searches[record.key[0]].index(self.node(record.key[0]), len(record.vector))
+            self.searches[record.key[0]].index(self.node(record.key[0]), len(record.vector))
         life = min(max(record.expires_at - self._clock(), 0), _LONGEST_LIFE)
         given = {
             "key": record.key,
@@ -155,6 +161,9 @@ class Shards:
         }
         keys = self.record_key(record.key), *moved_from
         return Job(record.key[0], "write", given, keys, [replacing or "", *fields])
+
+    def _reading(self, shard: str, keys: Sequence[str], was: _Seen) -> Job:
+        return Job(shard, "read", {}, list(map(self.record_key, keys)), [was.token])
 
     def _evaluate(self, job: Job) -> Any:
         """Not redis-py's `Script`, which cannot load while any server of a cluster is down."""
@@ -171,7 +180,13 @@ class Shards:
 
     def _arguments(self, job: Job) -> list[object]:
         keys = [*self._own_keys[job.shard], *job.keys]
-        return [len(keys), *keys, job.name, json.dumps(job.given), *job.values]
+        return [
+            len(keys),
+            *keys,
+            job.name,
+            json.dumps(job.given) if job.given else "{}",
+            *job.values,
+        ]
 
     def _together(self, jobs: Sequence[Job], alone: Callable[[Job], Any]) -> list[Any]:
         if len(jobs) == 1:
@@ -228,17 +243,18 @@ class Shards:
         names += [] if self.clustered else [self.namespace]
         together = node.pipeline(transaction=False)
         for name in names:
-            together.get(f"{name}:format").exists(f"{name}:removals")
+            together.get(f"{name}:format").type(f"{name}:removals")
         replies, old = together.execute(), []
-        for name, found, has_log in zip(names, replies[::2], replies[1::2], strict=True):
-            if found and int(found) != 1:
-                check_format(int(found), f"The namespace {self.namespace!r}")
-            if has_log or int(found or FORMAT) == 1:
-                old.append(name)
-                # The old version ends each change by writing to this list. Now that fails, so its
-                # invalidations raise, even one that is under way.
+        for name, found, removals in zip(names, replies[::2], replies[1::2], strict=True):
+            if (format_ := int(found or FORMAT)) != 1:
+                check_format(format_, f"The namespace {self.namespace!r}")
+            if format_ == 1 or text(removals) == "list":
+                # The old version ends each change by writing to this list. With a fence in its
+                # place, its invalidations raise, even one that is under way.
                 set_even_if_full(node, f"{name}:removals", "migrated to format 2")
                 set_even_if_full(node, f"{name}:format", FORMAT)
+            if format_ == 1 or text(removals) != "none":
+                old.append(name)
         self._admit(shard)
         return old
 
@@ -253,7 +269,7 @@ class Shards:
         node.delete(f"{name}:flags")
         carried: set[str] = set()
         keys = node.scan_iter(f"{literal(name)}:record:{'[0-9a-f]' * 32}", count=5000)
-        for page in paged(map(text, keys)):
+        for page in paged(map(text, keys), _MOVED_AT_ONCE):
             together, jobs, flags = node.pipeline(transaction=False), [], set()
             for key in page:
                 together.execute_command("HGETALL", key, **_BYTES).pttl(key)
@@ -269,7 +285,8 @@ class Shards:
             carried |= flags
             self._together(jobs, self._evaluate)
         # While the fence stands, each opening looks again: an old process may still block a match.
-        node.expire(f"{name}:removals", _FENCE_SECONDS)
+        if node.ttl(f"{name}:removals") == -1:
+            node.expire(f"{name}:removals", _FENCE_SECONDS)
 
     def _carry_over(self, flags: Collection[str]) -> None:
         given = {"add": list(flags), "known": 0}
@@ -301,7 +318,7 @@ def grouped(items: Iterable[T], by: Callable[[T], Any]) -> dict[Any, list[T]]:
     return groups
 
 
-def paged(items: Iterable[T]) -> Iterator[list[T]]:
+def paged(items: Iterable[T], size: int = 200) -> Iterator[list[T]]:
     rest = iter(items)
-    while page := list(islice(rest, _PAGE)):
+    while page := list(islice(rest, size)):
         yield page

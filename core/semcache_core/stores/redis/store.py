@@ -8,6 +8,7 @@ import re
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import cycle
 from operator import itemgetter
 from typing import Any
@@ -27,14 +28,21 @@ from semcache_core.stores.contract import (
 )
 from semcache_core.stores.formats import FORMAT
 from semcache_core.stores.redis.search import index_names
-from semcache_core.stores.redis.server import Server, check_database, connect, literal, text
+from semcache_core.stores.redis.server import (
+    ReadyConnections,
+    Server,
+    check_database,
+    connect,
+    literal,
+    text,
+)
 from semcache_core.stores.redis.shards import SHARDS, Job, Shards, grouped, paged, record_of
 from semcache_core.types import SetupError
 
 log = logging.getLogger("semcache")
 _shard_of = itemgetter(0)
 _TIDY_EVERY, _TIDY_SAMPLE = 32, 128  # so at most about a quarter of an index is of evicted records
-_MOST_PROPOSED = 1000
+_MOST_PROPOSED, _DELETED_AT_ONCE = 1000, 50
 _NO_SEARCH = (
     "This Redis has no vector search. Run Redis 8 or Redis Stack, for example "
     '`docker run -p 6379:6379 redis:8`, or use a file: SemanticCache("answers.db"). '
@@ -62,6 +70,7 @@ class RedisStore(Store):
             )
         self._server, self._namespace, self._clock = server, namespace, clock
         self._connected: Shards | None = None
+        self._ready: ReadyConnections | None = None
         self._turns = cycle(random.sample(SHARDS, len(SHARDS)))
         try:
             check_database(node := self._shards.node("0"))
@@ -79,7 +88,15 @@ class RedisStore(Store):
         return key[0] if self._connected and self._connected.clustered else ""
 
     def read(self, keys: Sequence[str]) -> Snapshot:
-        return self._shards.read(grouped(keys, _shard_of) or {"0": []})
+        snapshot = self._shards.read(grouped(keys, _shard_of) or {"0": []})
+        if self._ready:
+            self._ready.replenish()
+        return snapshot
+
+    def read_within(self, keys: Sequence[str], seconds: float) -> Snapshot | None:
+        if not (seconds and self._ready):
+            return None
+        return self._shards.read_plainly(keys, partial(self._ready.send, seconds))
 
     def nearest(self, partitions: Sequence[str], vector: Vector, count: int) -> list[Neighbour]:
         shards, asked = self._shards, count
@@ -129,11 +146,7 @@ class RedisStore(Store):
                     deleted = [self._delete(found) for found in self._find(shards, page)]
                     removed.extend(deleted)
                     pages = len(deleted) if any(deleted) else 0
-            for shard in shards:
-                for own in paged(named.get(shard, ())):
-                    removed.append(
-                        self._shards.run(Job(shard, "delete", {}, self._record_keys(own)))
-                    )
+            removed.append(self._delete({shard: named.get(shard, []) for shard in shards}))
             server.confirm(self._shards.key(shards[0], "format"), FORMAT, on_disk=True)
 
         self._on_every_server(remove)
@@ -195,13 +208,7 @@ class RedisStore(Store):
         # A record whose index was evicted is never served, but no removal finds it.
         pattern = f"{literal(self._namespace)}:records:{{?}}:*"
         for page in paged(_key_in(text(key)) for key in client.scan_iter(pattern, count=5000)):
-            self._shards.run_all(
-                [
-                    Job(shard, "delete", {"only_dead": True}, self._record_keys(keys))
-                    for shard, keys in grouped(page, _shard_of).items()
-                ]
-            )
-        self.set_flags(add=self.read([]).flags)  # waits for the replicas
+            self._delete(grouped(page, _shard_of), only_dead=True)
         nodes = (
             map(client.get_redis_connection, client.get_nodes())
             if self._shards.clustered
@@ -228,6 +235,8 @@ class RedisStore(Store):
     def close(self) -> None:
         if isinstance(self._server, str) and self._connected:
             self._connected.client.close()
+        if self._ready:
+            self._ready.close()
 
     @property
     def _shards(self) -> Shards:
@@ -235,6 +244,10 @@ class RedisStore(Store):
         if not self._connected:
             client = connect(self._server) if isinstance(self._server, str) else self._server
             self._connected = self._connected or Shards(client, self._namespace, self._clock)
+            # A cluster's or a sentinel's server changes, and the application's client is its own.
+            direct = isinstance(self._server, str) and "+sentinel" not in self._server.split(":")[0]
+            if direct and not self._connected.clustered:
+                self._ready = ReadyConnections(client)
         return self._connected
 
     def _counts_key(self, period: str) -> str:
@@ -281,11 +294,15 @@ class RedisStore(Store):
             left = {s: own for s, (_, rest) in replies.items() if (own := json.loads(rest))}
 
     def _delete(self, ids: Mapping[str, list[str]], *, only_dead: bool = False) -> int:
-        jobs = [
-            Job(shard, "delete", {"ids": own, "only_dead": only_dead}, self._record_keys(own))
-            for shard, own in ids.items()
-        ]
-        return sum(self._shards.run_all(jobs))
+        """A few at a time, since taking vectors out of an index holds up the server."""
+        removed = 0
+        for page in paged((id_ for own in ids.values() for id_ in own), _DELETED_AT_ONCE):
+            jobs = [
+                Job(shard, "delete", {"ids": own, "only_dead": only_dead}, self._record_keys(own))
+                for shard, own in grouped(page, lambda id_: _key_in(id_)[0]).items()
+            ]
+            removed += sum(self._shards.run_all(jobs))
+        return removed
 
     def _tidy(self, shards: Collection[str]) -> None:
         """Take expired and evicted records out of the index."""

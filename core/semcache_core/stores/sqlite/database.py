@@ -5,9 +5,10 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from semcache_core._runtime.forks import at_fork
 from semcache_core.stores.contract import Record
@@ -38,6 +39,7 @@ class Database:
         self._writing = _Channel(path)
         # Its own, so that a write which waits for another process holds up no read.
         self._reading = _Channel(path) if path else self._writing
+        self._hurried = _Channel(path, lock_seconds=0) if path else self._writing
         try:
             self._reading.connection()
         except sqlite3.Error as error:
@@ -67,6 +69,18 @@ class Database:
         finally:
             channel.lock.release()
 
+    def query_within(
+        self, seconds: float, query: str, values: Sequence[object]
+    ) -> list[Any] | None:
+        """It waits only for this process's other threads, and raises if the file is locked."""
+        channel = self._hurried
+        if not (self._reading.connected and channel.lock.acquire(timeout=seconds)):
+            return None
+        try:
+            return channel.connection().execute(query, values).fetchall()
+        finally:
+            channel.lock.release()
+
     def scrub(self) -> None:
         """Empty the write-ahead log, which still holds the text of deleted rows."""
         deadline = time.monotonic() + _LOCK_SECONDS
@@ -77,7 +91,7 @@ class Database:
                 time.sleep(0.005)
 
     def close(self) -> None:
-        for channel in (self._reading, self._writing):
+        for channel in (self._hurried, self._reading, self._writing):
             with channel.lock:
                 channel.close()
 
@@ -97,17 +111,21 @@ class Database:
 class _Channel:
     """A connection, opened when it is first needed, for one thread at a time."""
 
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | None, lock_seconds: float = _LOCK_SECONDS) -> None:
         self.lock = threading.RLock()
-        self._path = path
+        self._path, self._lock_seconds = path, lock_seconds
         self._connection: sqlite3.Connection | None = None
         self._closed = False
         _channels.add(self)
 
+    @property
+    def connected(self) -> bool:
+        return self._connection is not None
+
     def connection(self) -> sqlite3.Connection:
         if self._closed:
             raise sqlite3.ProgrammingError("the cache is closed")
-        self._connection = self._connection or _connect(self._path)
+        self._connection = self._connection or _connect(self._path, self._lock_seconds)
         return self._connection
 
     def disconnect(self) -> None:
@@ -120,11 +138,11 @@ class _Channel:
         self.disconnect()
 
 
-def _connect(path: Path | None) -> sqlite3.Connection:
+def _connect(path: Path | None, lock_seconds: float) -> sqlite3.Connection:
     # Not `stat` after the fact: a file that another process has begun to fill is already ours.
     occupied = bool(path and path.exists() and path.stat().st_size)
     connection = sqlite3.connect(
-        path or ":memory:", _LOCK_SECONDS, isolation_level=None, check_same_thread=False
+        path or ":memory:", lock_seconds, isolation_level=None, check_same_thread=False
     )
     try:
         for setting in _SETTINGS:

@@ -5,6 +5,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +28,11 @@ _COMMON = 5000  # a tag with more records than this is not counted to the end
 _EXACT_ROWS, _LEAST_DIMENSIONS, _SHORTLIST, _SORTED_FIRST = 12_000, 256, 1000, 32
 _DELETE = "DELETE FROM records WHERE id IN (SELECT id FROM records WHERE {} LIMIT ?)"
 _LIST = "(SELECT value FROM json_each(?))"
+_READ = (
+    "SELECT (SELECT max(id) FROM removal_log), (SELECT json_group_array(flag) FROM flags) "
+    "UNION ALL SELECT records.key, CAST(body AS BLOB) "
+    "FROM json_each(?) AS asked CROSS JOIN records ON records.key = asked.value"
+)
 
 
 class SQLiteStore(Store):
@@ -41,10 +47,11 @@ class SQLiteStore(Store):
 
     def read(self, keys: Sequence[str]) -> Snapshot:
         with self._database.transaction() as db:
-            query = f"SELECT key, CAST(body AS BLOB) FROM records WHERE key IN {_LIST}"
-            bodies = dict(db.execute(query, [json.dumps(keys)]))
-            self._used.update(dict.fromkeys(bodies, self._clock()))
-            return Snapshot(str(_last_removal(db)), _flags(db), bodies)
+            return self._snapshot(db.execute(_READ, [json.dumps(keys)]).fetchall())
+
+    def read_within(self, keys: Sequence[str], seconds: float) -> Snapshot | None:
+        rows = self._database.query_within(seconds, _READ, [json.dumps(keys)])
+        return self._snapshot(rows) if rows else None
 
     def nearest(self, partitions: Sequence[str], vector: Vector, count: int) -> list[Neighbour]:
         with self._database.transaction() as db:
@@ -145,6 +152,11 @@ class SQLiteStore(Store):
     def close(self) -> None:
         self._database.close()
         self._matrices = {}
+
+    def _snapshot(self, rows: list[Any]) -> Snapshot:
+        (token, flags), bodies = rows[0], dict(rows[1:])
+        self._used.update(dict.fromkeys(bodies, self._clock()))
+        return Snapshot(str(token or 0), frozenset(json.loads(flags)), bodies)
 
     def _search(
         self, db: sqlite3.Connection, name: str, vector: Vector, count: int
