@@ -4,7 +4,6 @@ import argparse
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
@@ -19,6 +18,7 @@ from semcache_core import Policy, SemanticCache
 from semcache_core.matching.wording import canonical
 
 LENGTH, RECOVERY = 10_000, 2000
+COLD_START = 2000, 3000
 DISTANCES = [step / 100 for step in (0.5, 1, 2, 3, 4, 5, 7, 10, 13, 16, 20, 25, 30)]
 _BETWEEN_FLUSHES = 100  # a stand-in model takes no time, which would leave the learner none
 
@@ -39,12 +39,19 @@ class Served(NamedTuple):
 class Traffic:
     questions: list[Labelled]
     answers: Path
+    real: bool = False  # each intent borrows a real model's draws for some prompt
     reworded: bool = False
     split: bool = False
 
     def stream(self, seed: int) -> list[Asked]:
         rng = random.Random(seed)
-        rows = {row["intent"]: row for row in datasets.json_rows(self.answers)}
+        found = list(datasets.json_rows(self.answers))
+        if self.real:
+            draws = [row for row in found if not datasets.in_fitted_part(row["text"], 50)]
+            intents = sorted({label for _, label in self.questions})
+            rows = dict(zip(intents, rng.sample(draws, len(intents)), strict=True))
+        else:
+            rows = {row["intent"]: row for row in found}
         splitting = rng.sample(sorted(rows), len(rows) // 5) if self.split else []
         stream: list[Asked] = []
         for text, intent in rng.sample(self.questions, min(LENGTH, len(self.questions))):
@@ -124,60 +131,75 @@ def traps_served(cache: SemanticCache, traps: Sequence[Pair]) -> str:
     return f"{share(twins)} / {share(any_)}"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder of public data: docs/benchmarks.md")
-    parser.add_argument("--seeds", type=int, default=5)
-    arguments = parser.parse_args()
-    data, seeds = arguments.data, range(arguments.seeds)
-    questions = datasets.banking77(data, "train") + datasets.banking77(data, "test")
-    banking = partial(Traffic, questions, datasets.HELD_OUT / "banking77-answers.jsonl")
-    shop = partial(Traffic, datasets.bitext(data), datasets.HELD_OUT / "bitext-answers.jsonl")
+def traffic(data: Path, name: str, **kind: bool) -> Traffic:
+    questions = datasets.bitext(data)
+    if name == "BANKING77":
+        questions = datasets.banking77(data, "train") + datasets.banking77(data, "test")
+    written = datasets.HELD_OUT / f"{name.lower()}-answers.jsonl"
+    answers = data / "people/real-answers.jsonl" if kind.get("real") else written
+    return Traffic(questions, answers, **kind)
+
+
+def real_draws(data: Path, seeds: range) -> None:
+    print_head("Real draws, a 1% budget", *(f"The first {n:,} questions" for n in COLD_START))
+    for name in ("Bitext", "BANKING77"):
+        streams = map(traffic(data, name, real=True, reworded=True).stream, seeds)
+        runs = [ours(new_cache(0.01), stream[: COLD_START[-1]]) for stream in streams]
+        print_row([name, *(shown([run[:n] for run in runs]) for n in COLD_START)])
+
+
+def written_answers(data: Path, seeds: range) -> None:
     fixed = {
-        kind: fixed_distances([kind().stream(seed) for seed in seeds]) for kind in (banking, shop)
+        name: fixed_distances([traffic(data, name).stream(seed) for seed in seeds])
+        for name in ("Bitext", "BANKING77")
     }
-
-    def measured(traffic: Traffic, budget: float) -> list[list[Served]]:
-        return [ours(new_cache(budget), traffic.stream(seed)) for seed in seeds]
-
     tuned = {
         q.text for q in datasets.banking77(data, "train") if datasets.in_fitted_part(q.text, 70)
     }
     columns = "Error budget", "Questions not tuned on", "Best fixed distance"
     print_head("Hit rate (least) / wrong per hit (most)", *columns)
-    for name, kind, reworded, budget in [
-        *(("BANKING77", banking, False, budget) for budget in (0.005, 0.01, 0.02, 0.05)),
-        ("BANKING77, reworded answers", banking, True, 0.01),
-        ("Bitext", shop, False, 0.01),
-        ("Bitext, reworded answers", shop, True, 0.01),
+    for name, reworded, budget in [
+        *((name, reworded, 0.01) for name in fixed for reworded in (False, True)),
+        *(("BANKING77", False, budget) for budget in (0.005, 0.02, 0.05)),
     ]:
-        runs = measured(kind(reworded=reworded), budget)
+        streams = map(traffic(data, name, reworded=reworded).stream, seeds)
+        runs = [ours(new_cache(budget), stream) for stream in streams]
         untuned = rates([one for run in runs for one in run if one.question not in tuned])
-        cells = shown(runs), "{:.1%} / {:.2%}".format(*untuned), with_hindsight(fixed[kind], budget)
-        print_row([f"{name}, {budget:.1%}", *cells])
+        cells = shown(runs), "{:.1%} / {:.2%}".format(*untuned), with_hindsight(fixed[name], budget)
+        print_row([f"{name}{', reworded answers' * reworded}, {budget:.1%}", *cells])
 
-    runs, half = measured(banking(split=True), 0.01), LENGTH // 2
+
+def changed_answers(data: Path, seeds: range) -> None:
+    streams, half = map(traffic(data, "BANKING77", split=True).stream, seeds), LENGTH // 2
+    runs = [ours(new_cache(0.01), stream) for stream in streams]
     print_head("A fifth of the intents split at request 5,000", "Hit rate / wrong per hit")
     for start, end in [(0, half), (half, half + RECOVERY), (half + RECOVERY, LENGTH)]:
         print_row([f"requests {start:,} to {end:,}", shown([run[start:end] for run in runs])])
 
-    ours(trained := new_cache(0.01), banking().stream(0))
-    print_head(
-        "Traps served by their twin / by any entry",
-        "No budget",
-        "Budget, cold",
-        "Budget, after BANKING77",
-    )
+
+def traps(data: Path, seeds: range) -> None:
+    ours(trained := new_cache(0.01), traffic(data, "BANKING77").stream(seeds[0]))
+    columns = "No budget", "Budget, cold", "Budget, after BANKING77"
+    print_head("Traps served by their twin / by any entry", *columns)
     for name, pairs in {
         "redis-sample-pairs": datasets.redis_pairs(data),
         "probe-pairs": datasets.probe_pairs(data),
         "ambigqa-traps": datasets.ambigqa_traps(data, fitted=False),
     }.items():
-        traps, caches = (
-            [p for p in pairs if not p.same],
-            [new_cache(None), new_cache(0.01), trained],
-        )
-        print_row([name, *(traps_served(cache, traps) for cache in caches)])
+        different = [pair for pair in pairs if not pair.same]
+        caches = new_cache(None), new_cache(0.01), trained
+        print_row([name, *(traps_served(cache, different) for cache in caches)])
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (real_draws, written_answers, changed_answers, traps)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of public data: docs/benchmarks.md")
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--only", choices=parts)
+    arguments = parser.parse_args()
+    for name in [arguments.only] if arguments.only else parts:
+        parts[name](arguments.data, range(arguments.seeds))
 
 
 if __name__ == "__main__":

@@ -22,7 +22,6 @@ from semcache_core import Policy, Request, SemanticCache
 from semcache_core._runtime.digests import digest
 from semcache_core._runtime.vectors import Vector
 from semcache_core.matching.models.defaults import default_embedder
-from semcache_core.stats.judges import Judge
 from semcache_core.tools.tables import BadFile
 
 STREAM_LENGTH = 3000
@@ -191,16 +190,6 @@ def on_follow_ups(rows: list[dict[str, Any]], key: str) -> str:
     return f"{share(served)} of {len(served)}"
 
 
-def on_answers(rows: list[dict[str, Any]], kind: str) -> str:
-    judge = Judge(None, None)
-    verdicts = [
-        judge("", row["answer"], row[kind]) for row in tqdm(rows, leave=False, disable=None)
-    ]
-    return " / ".join(
-        share([v == name for v in verdicts]) for name in ("right", "cannot_tell", "wrong")
-    )
-
-
 def print_row(cells: Iterable[str]) -> None:
     print(f"| {' | '.join(cells)} |", flush=True)
 
@@ -290,20 +279,12 @@ def print_policy(data: Path) -> None:
     print_row(["CANARD", *map(partial(on_follow_ups, follow_ups), ["rewrite", "question"])])
 
 
-def print_judge(data: Path) -> None:
-    answers = list(datasets.json_rows(datasets.HELD_OUT / "answers.jsonl"))
-    kinds = ("reworded", "subtle", "related")
-    print_head("Judged the same / cannot tell / different", *kinds)
-    print_row([f"our answers ({len(answers)})", *map(partial(on_answers, answers), kinds)])
-
-
 SECTIONS = {
     "pairs": print_pairs,
     "streams": print_streams,
     "retyping": print_retyping,
     "escalation": print_escalation,
     "policy": print_policy,
-    "judge": print_judge,
 }
 
 

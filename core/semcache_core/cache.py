@@ -22,11 +22,11 @@ from semcache_core.operations import Operations, reaching_store
 from semcache_core.options import Options, Price, checked_ttl
 from semcache_core.policy import DEFAULT_INTENT, Policy, load_policy
 from semcache_core.request.admission import Admission, arm_of
+from semcache_core.request.audit import Judge, JudgeFunction
 from semcache_core.request.pipeline import Pipeline
 from semcache_core.scope import checked, current_names
-from semcache_core.stats.judges import Judge, JudgeFunction
-from semcache_core.stats.labels import name_labels
-from semcache_core.stats.tokens import load_vocabularies
+from semcache_core.stats import name_labels
+from semcache_core.stats.costs import load_vocabularies
 from semcache_core.stores import Location, open_store
 from semcache_core.types import Event, Request, Result, SetupError
 

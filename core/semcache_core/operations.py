@@ -16,9 +16,8 @@ from typing import Any, Self
 
 from semcache_core import transfer
 from semcache_core._runtime.vectors import distance
-from semcache_core.error_budget.fitting import learn
-from semcache_core.error_budget.progress import progress
-from semcache_core.error_budget.signals import Observation
+from semcache_core.error_budget.evidence import learn, progress
+from semcache_core.error_budget.rule import Observation
 from semcache_core.freshness import tags
 from semcache_core.matching.embedders import Embedder
 from semcache_core.matching.wording import trim

@@ -36,6 +36,21 @@ def rate(count: float, of: float) -> Rate | None:
     return Rate(share, low, high, int(count), int(of))
 
 
+def corrected(found: Rate, false_alarms: Rate, least_sensitivity: float) -> Rate:
+    """The true share behind what a fallible test has `found` (Rogan and Gladen, 1978).
+
+    The interval of the difference is Newcombe's. Its high end allows for cases that were missed.
+    """
+    if false_alarms.value >= least_sensitivity:  # the test tells nothing
+        return Rate(found.value, 0, 1, found.count, found.of)
+    excess = found.value - false_alarms.value
+    below = math.hypot(found.value - found.low, false_alarms.high - false_alarms.value)
+    above = math.hypot(found.high - found.value, false_alarms.value - false_alarms.low)
+    value, low = (max(share, 0) / (1 - false_alarms.value) for share in (excess, excess - below))
+    high = (max(excess, 0) + above) / (least_sensitivity - false_alarms.value)
+    return Rate(value, low, min(high, 1), found.count, found.of)
+
+
 def shown(measured: Rate | float | None) -> str:
     if measured is None:
         return "not measured yet"

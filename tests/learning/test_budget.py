@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.datasets import HELD_OUT, json_rows
 from semcache_core import Intent, Policy, Request, SemanticCache, review, scope
-from semcache_core.error_budget.grouping import group_of
+from semcache_core.error_budget.learner import group_of
 from semcache_core.matching.models.defaults import default_judge
 from tests.adapters.doors import DOORS, read
 from tests.helpers import PARAPHRASE, QUESTION, TRAP, python
@@ -183,7 +183,7 @@ def test_rewordings_are_grouped_and_related_answers_kept_apart():
     groups = {text: row["intent"] for row in rows for text in row["answers"][:3]}
 
     def placed(text):
-        return group_of(text, None, list(groups), groups, default_judge(None))
+        return group_of("", text, None, list(groups), groups, default_judge(None))
 
     assert [placed(row["answers"][4]) for row in rows] == [row["intent"] for row in rows]
     assert [placed(row["other"]) for row in rows] == [None] * 3
@@ -195,16 +195,30 @@ def test_a_budget_that_is_no_small_share_is_refused(budget):
         SemanticCache(error_budget=budget)
 
 
-def test_each_tenant_gets_its_own_share_of_audits(make):
-    cache = make(error_budget=0.01, audit_rate=0.02)
-    for question in [QUESTION, *[PARAPHRASE] * 4]:
+def test_an_invalidation_wins_over_what_is_still_being_learned(make):
+    cache = make(error_budget=0.01)
+    for question in (QUESTION, PARAPHRASE):
         for tenant in range(5):
             with scope(tenant=tenant):
                 cache.get_or_call(question, lambda: "Open Security.")
-    cache.invalidate(tenant=0)  # while its lessons are still waiting
+    cache.invalidate(tenant=0)
     cache.flush()
-    assert [figures.audits["right"] for figures in cache.stats().by["tenant"].values()] == [1] * 5
     assert sorted(progress.tenant for progress in cache.stats().learning) == list("1234")
+
+
+@pytest.mark.parametrize("misled", [False, True])
+def test_the_first_judges_labels_are_kept_unless_they_stop_all_hits(trained, on_file, misled):
+    with closing(sqlite3.connect(on_file["url"])) as db, db:
+        ((row, body),) = db.execute("SELECT rowid, body FROM records WHERE instr(body, 'curve')")
+        evidence = json.loads(body)
+        del evidence["judge"]
+        for label in evidence["labels"]:
+            label[2] |= misled
+        db.execute("UPDATE records SET body=? WHERE rowid=?", [json.dumps(evidence).encode(), row])
+    cache = trained()
+    assert cache.stats().learning[0].estimate.labels > 100
+    send(cache, 50, seed=3)
+    assert (cache.stats().learning[0].estimate.labels > 100) != misled
 
 
 def test_learning_is_saved_at_exit(make, on_file):

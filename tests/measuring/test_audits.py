@@ -1,12 +1,10 @@
-import asyncio
 import random
-import threading
 
+import numpy as np
 import pytest
 
 from semcache_core import Costs, LLMJudge, Policy, Reply, SemanticCache, scope
 from semcache_core.stats.costs import payoff
-from semcache_core.stats.judges import Judge
 from semcache_core.stats.stats import figures_of
 from stand_ins.wire import Answer
 from tests.adapters.doors import DOORS, langchain_global, read
@@ -17,15 +15,22 @@ def equal(question, cached, fresh):
     return cached == fresh
 
 
-def test_every_fiftieth_semantic_hit_is_audited_and_never_the_first():
-    with SemanticCache(timeout=30) as cache:
-        cache.store(QUESTION, "Yes.")
-        audited = []
-        for number in range(1, 101):
-            for question in (QUESTION, PARAPHRASE):
-                assert cache.get_or_call(question, lambda n=number: audited.append(n) or "Yes.").hit
-        cache.flush()
-        assert (sorted(audited), cache.stats().audits["right"]) == ([50, 100], 2)
+def test_a_stores_first_twenty_hits_are_spared_and_then_any_process_audits(on_file, monkeypatch):
+    monkeypatch.setattr("semcache_core.request.audit._random", lambda: 0.019)
+
+    def worker():
+        with SemanticCache(on_file["url"], timeout=30) as cache:
+            cache.store(QUESTION, "Yes.")
+            return [cache.get_or_call(PARAPHRASE, lambda: "Yes.").hit for _ in range(10)]
+
+    assert [worker() for _ in range(3)] == [[True] * 10, [True] * 10, [False] * 10]
+
+
+def test_hits_are_sampled_at_random_so_periodic_traffic_cannot_hide(make):
+    cache = make(audit_rate=0.25)
+    cache.store(QUESTION, "Yes.")
+    audited = [n for n in range(400) if not cache.get_or_call(PARAPHRASE, lambda: "Yes.").hit]
+    assert 55 < len(audited) < 145 and {n % 4 for n in audited} == {0, 1, 2, 3}
 
 
 def test_nothing_measured_is_never_shown_as_zero(cache):
@@ -36,12 +41,10 @@ def test_nothing_measured_is_never_shown_as_zero(cache):
     assert "not measured yet" in str(stats).split("false-hit rate")[1].splitlines()[0]
 
 
-def test_the_caller_does_not_wait_and_a_wrong_match_is_never_served_again(make, shared_store):
+def test_a_wrong_match_is_never_served_again(make, shared_store):
     cache, other = make(**shared_store, audit_rate=1, judge=equal), make(**shared_store)
-    returned = threading.Event()
     cache.store(QUESTION, "Old.", sources=["doc"])
-    assert cache.get_or_call(PARAPHRASE, lambda: returned.wait(10) and "New.").answer == "Old."
-    returned.set()
+    assert cache.get_or_call(PARAPHRASE, lambda: "New.").answer == "New."
     cache.flush()
     assert other.stats().false_hit_rate.value == 1
     assert other.report().worst[0].kind == "found wrong"
@@ -51,14 +54,14 @@ def test_the_caller_does_not_wait_and_a_wrong_match_is_never_served_again(make, 
     assert not other.lookup(QUESTION).hit
 
 
-async def test_an_async_audit_runs_on_the_callers_loop(make):
-    cache, loop = make(audit_rate=1), asyncio.get_running_loop()
+async def test_an_async_hit_is_audited(make):
+    cache = make(audit_rate=1)
 
     async def model():
-        return "Yes." if asyncio.get_running_loop() is loop else None
+        return "Yes."
 
     await cache.aget_or_call(QUESTION, model)
-    assert (await cache.aget_or_call(PARAPHRASE, model)).hit
+    assert "an audit" in (await cache.aget_or_call(PARAPHRASE, model)).reason
     await cache.aflush()
     assert cache.stats().audits["right"] == 1
 
@@ -69,7 +72,6 @@ async def test_an_async_audit_runs_on_the_callers_loop(make):
         (lambda *texts: None, lambda: "Yes."),
         (lambda *texts: 1 / 0, lambda: "Yes."),
         (LLMJudge(lambda prompt: "Unsure."), lambda: "Yes."),
-        (equal, lambda: 1 / 0),
         (equal, lambda: Reply("Ye", finish="truncated")),
     ],
 )
@@ -189,40 +191,73 @@ def test_only_a_prompt_rewording_by_the_same_person_is_a_signal(cache, clock):
     assert cache.stats().rephrased == 1
 
 
-def test_the_interval_covers_a_known_share_of_wrong_hits_in_about_95_runs_of_100(make):
-    covered = 0
-    options = {
-        "embedder": lambda text: [1.0, 0.0],
-        "verifier": lambda a, b: True,
-        "policy": Policy.unscreened(far=1),
-    }
-    cache = make(**options, audit_rate=0.5, judge=equal)
-    for seed in range(100):
-        rng = random.Random(seed)
-        cache.clear()
-        cache.reset_stats()
-        cache.store("what is it", "right")
-        for _ in range(80):
-            answer = "wrong" if rng.random() < 0.15 else "right"
-            word = "".join(rng.choices("abcdefgh", k=9))
-            assert cache.get_or_call(f"what is {word}", lambda answer=answer: answer).hit
+@pytest.mark.parametrize("false_alarms", [0, 0.03, 0.2])
+@pytest.mark.parametrize("truth", [0, 0.02, 0.1])
+def test_the_interval_covers_a_known_share_whatever_the_judges_error(truth, false_alarms):
+    rng, covered = np.random.default_rng(0), 0
+    for _ in range(200):
+        wrong = rng.binomial(400, truth * 0.9 + (1 - truth) * false_alarms)
+        alarms = rng.binomial(300, false_alarms)
+        counts = {"semantic": 400, "judged_locally": 400, "audit_wrong": wrong}
+        counts |= {
+            "audit_right": 400 - wrong,
+            "control_wrong": alarms,
+            "control_right": 300 - alarms,
+        }
+        measured = figures_of(counts).false_hit_rate
+        covered += measured.low <= truth <= measured.high < truth + 0.25
+    assert covered >= 186
+
+
+@pytest.mark.parametrize(
+    ("fresh", "blocked"),
+    [
+        ("No, it takes a phone call to turn on.", True),
+        ("Ask an administrator to enable it for your team, under Organisation.", False),
+    ],
+)
+def test_only_strong_evidence_blocks_a_match(make, fresh, blocked):
+    cache = make(audit_rate=1)
+    cache.store(QUESTION, "Yes, open Security and press Turn on, then scan the code.")
+    cache.get_or_call(PARAPHRASE, lambda: fresh)
+    cache.flush()
+    assert (cache.stats().audits["wrong"], cache.lookup(PARAPHRASE).hit) == (1, not blocked)
+
+
+def test_second_draws_measure_the_judges_false_alarms_and_correct_the_rate(make):
+    rng = random.Random(0)
+    cache = make(
+        embedder=lambda text: [1.0, 0.0],
+        verifier=lambda a, b: True,
+        policy=Policy.unscreened(far=1),
+        audit_rate=1,
+        judge=lambda *texts: rng.random() > 0.2,
+    )
+    cache.store("what is oak", "right")
+    for number in range(150):
+        word = "".join(rng.choices("abcdefgh", k=9))
+        cache.get_or_call(f"what is {word}", lambda: "right")
+        assert cache.get_or_call("what is oak", lambda: "right").hit or number >= 20
         cache.flush()
-        measured = cache.stats().false_hit_rate
-        covered += measured.low <= 0.15 <= measured.high
-    assert 90 <= covered <= 99
+    stats = cache.stats()
+    assert stats.audits["wrong"] > 15 and 0.1 < stats.exact_disagreement.value < 0.3
+    assert stats.false_hit_rate.low == 0 < stats.false_hit_rate.high < 0.12
 
 
-def test_the_default_judge():
-    judge = Judge(None, None)
-    cached = "Open Settings and choose Security. Press Turn on, then scan the code with your app."
-    reworded = "In Settings, go to Security and press Turn on. Then scan the code using your app."
-    other = "Refunds go back to the card that you paid with. They take about a week to appear."
-    assert [judge("", cached, fresh) for fresh in (cached, reworded, other)] == [
-        "right",
-        "right",
-        "wrong",
-    ]
-    assert judge("", "It takes 5 days.", "It takes 9 days.") == "wrong"
+def test_an_entry_for_exact_matches_only_is_never_judged(make):
+    judged = []
+    cache = make(policy=Policy.exact(), shadow=True, judge=lambda *texts: judged.append(texts))
+    for _ in range(2):
+        cache.get_or_call(QUESTION, lambda: "Yes.")
+    cache.flush()
+    assert (cache.stats().match_rate, judged) == (0.5, [])
+
+
+def test_the_first_judges_counts_are_kept_but_give_way_to_new_audits():
+    old = {"semantic": 100, "wrong": 17, "right": 3, "exact_wrong": 80, "exact_right": 20}
+    new = figures_of(old | {"audit_right": 45, "audit_wrong": 5})
+    assert (figures_of(old).false_hit_rate.value, new.false_hit_rate.value) == (0.85, 0.1)
+    assert new.audits["wrong"] == 22
 
 
 @pytest.mark.parametrize(
@@ -247,29 +282,13 @@ def test_the_cost_model(wrong, right, verdict):
         assert result.net_saving is None
 
 
-def test_an_audit_asks_the_question_of_its_own_turn_of_a_loop(make):
-    cache, ended, calls = make(audit_rate=1, judge=equal), threading.Event(), 0
-    cache.store(QUESTION, "Yes.")
-
-    def model():
-        nonlocal calls
-        calls += ended.wait(10)
-        return answer
-
-    answer = "Yes."
-    cache.get_or_call(PARAPHRASE, model)
-    answer = "The next question's answer."
-    ended.set()
-    cache.flush()
-    assert (cache.stats().audits["right"], calls) == (1, 1)
-
-
 def test_one_tenants_report_leaves_a_published_answer_to_the_others(cache):
     cache.publish(QUESTION, "Approved.")
     with scope(tenant="acme"):
         cache.report_bad_hit(cache.lookup(QUESTION))
         assert not cache.lookup(QUESTION).hit
-    assert cache.lookup(QUESTION).hit
+    with scope(tenant="globex"):
+        assert cache.lookup(QUESTION).hit
 
 
 def test_shadow_mode_counts_a_wrong_match_each_time(make):

@@ -62,7 +62,8 @@ def test_says_once_why_nearly_everything_is_bypassed(make, caplog):
     assert caplog.text.count("the scope lacks tenant") == 1
 
 
-def test_says_once_that_the_system_prompt_keeps_changing(cache, caplog):
+def test_says_once_that_the_system_prompt_keeps_changing(make, caplog):
+    cache = make(optional=["tenant"])
     for number in range(40):
         with scope(tenant=number):
             cache.lookup(Request(QUESTION, system=f"You work for company {number}."))

@@ -33,8 +33,9 @@ def test_spans_and_metrics_reach_the_sdk_without_text(make):
         for question in (QUESTION, PARAPHRASE):
             cache.get_or_call(question, lambda: "Yes.", sources={"doc": 1})
         cache.flush()
+        cache.lookup(PARAPHRASE, sources={"doc": 1})
         cache.lookup(QUESTION, sources={"doc": 2})
-    ours = spans.get_finished_spans()[:3]
+    ours = spans.get_finished_spans()[1:4]
     assert [span.attributes["semcache.outcome"] for span in ours] == ["miss", "semantic", "miss"]
     assert all(
         s.parent.span_id == parent.context.span_id and s.end_time > s.start_time for s in ours
@@ -43,11 +44,11 @@ def test_spans_and_metrics_reach_the_sdk_without_text(make):
     data = reader.get_metrics_data()
     points = {m.name: m.data.data_points for m in data.resource_metrics[0].scope_metrics[0].metrics}
     assert {p.attributes["outcome"]: p.value for p in points["semcache.requests"]} == {
-        "miss": 2,
+        "miss": 3,
         "semantic": 1,
     }
     assert [(p.attributes["verdict"], p.value) for p in points["semcache.audits"]] == [("right", 1)]
-    assert sum(point.count for point in points["semcache.lookup.duration"]) == 3
+    assert sum(point.count for point in points["semcache.lookup.duration"]) == 4
     assert "two-step" not in data.to_json() + "".join(span.to_json() for span in ours)
 
 

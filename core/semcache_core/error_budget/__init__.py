@@ -1,58 +1,16 @@
 """Learns from traffic which matches stay inside an error budget, behind `decide` and `observe`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
-from semcache_core._runtime.digests import colocated
 from semcache_core._runtime.steps import Steps
-from semcache_core.error_budget.choice import choose
-from semcache_core.error_budget.evidence import Evidence
-from semcache_core.error_budget.learner import Learner, Lesson
-from semcache_core.error_budget.rule import group_key, read_rule
-from semcache_core.error_budget.signals import NEIGHBOURS, Observation
-from semcache_core.freshness import tags
+from semcache_core.error_budget.learner import Learner, Outcome
+from semcache_core.error_budget.rule import NEIGHBOURS, Case, Decision, choose, group_key, read_rule
 from semcache_core.matching.matcher import MATCHES
-from semcache_core.matching.models.files import JUDGE_TUNING, fingerprint
-from semcache_core.matching.wording import trim
 from semcache_core.options import Options
-from semcache_core.scope import Names, partitioning, shard_key
-from semcache_core.stores.contract import Snapshot, Store, Write
-from semcache_core.types import Candidate, Estimate
+from semcache_core.stores.contract import Snapshot, Store
+from semcache_core.types import Candidate
 
-__all__ = ["NEIGHBOURS", "Case", "Decision", "ErrorBudget"]
-
-
-@dataclass(frozen=True)
-class Case:
-    """One request under an error budget."""
-
-    budget: float
-    names: Names
-    intent: str
-    model: str | None
-    matcher: str
-    question: str
-    invalidation_token: str
-
-    @property
-    def learner(self) -> str:
-        """Each scope's names, intent and set of models learns apart."""
-        models = self.matcher, fingerprint(JUDGE_TUNING), self.model
-        return colocated(shard_key(self.names), "rule", self.intent, models)
-
-
-@dataclass(frozen=True)
-class Decision:
-    candidates: Sequence[Candidate]  # the last has the error budget's verdict
-    estimate: Estimate
-    audit_rate: float
-    neighbours: Sequence[str]  # their answers
-    seen: Observation | None = None  # None if no entry got past the guards
-
-    @property
-    def observation(self) -> str | None:
-        """What the learner needs, should a person rule on this match."""
-        return self.seen.model_dump_json() if self.seen else None
+__all__ = ["NEIGHBOURS", "Case", "Decision", "ErrorBudget", "Outcome"]
 
 
 class ErrorBudget:
@@ -82,33 +40,10 @@ class ErrorBudget:
         verdict, seen = choose(learner, rule, case.budget, candidates, distances, groups)
         return Decision([*candidates[:-1], verdict], estimate, rule.audit_rate, answers, seen)
 
-    def observe(
-        self,
-        case: Case,
-        decision: Decision | None,
-        fresh: str = "",
-        stored: Write | None = None,
-        *,
-        audited: bool = False,
-        wrong: bool | None = None,
-    ) -> None:
+    def observe(self, outcome: Outcome) -> None:
         """Learn, in the background, from a decision and the fresh answer that followed it."""
-        if not (fresh or (decision and decision.seen)):
-            return
-        tenant = case.names.get("tenant")
-        blank = Evidence(
-            tenant=None if tenant is None else str(tenant),
-            intent=case.intent,
-            model=case.model,
-            tags=tags({**partitioning(case.names), "intent": case.intent}),
-            budget=case.budget,
-        )
-        lesson = Lesson(case.learner, blank, trim(case.question), case.invalidation_token)
-        lesson.fresh, lesson.stored, lesson.audited, lesson.wrong = fresh, stored, audited, wrong
-        if decision:
-            lesson.neighbours, lesson.seen = list(decision.neighbours), decision.seen
-            lesson.offered = lesson.neighbours[len(decision.candidates) - 1] if lesson.seen else ""
-        self._learner.take(lesson)
+        if outcome.fresh or (outcome.decision and outcome.decision.seen):
+            self._learner.take(outcome)
 
     def flush(self) -> None:
         self._learner.flush()

@@ -2,30 +2,82 @@
 
 import asyncio
 import contextvars
+import inspect
 import time
+from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from random import SystemRandom
 
+import numpy as np
+
+from semcache_core._runtime.deadline import Deadline
 from semcache_core._runtime.forks import ForkSafe
-from semcache_core._runtime.memo import Memo
 from semcache_core._runtime.steps import Steps, arun, current_task, run
 from semcache_core._runtime.workers import WorkerPool, enter_cache
-from semcache_core.error_budget import ErrorBudget
+from semcache_core.error_budget import ErrorBudget, Outcome
+from semcache_core.matching.models.agreement import AGREE, CERTAIN, DIFFER
+from semcache_core.matching.models.defaults import default_judge
+from semcache_core.matching.verifiers import LLMJudge
 from semcache_core.options import Options
 from semcache_core.policy import spoken
 from semcache_core.records import block_record
 from semcache_core.request.lookup import sample_of
 from semcache_core.request.stages import Lookup
 from semcache_core.request.write import Written
-from semcache_core.stats.judges import Judge
+from semcache_core.stats import Trace
 from semcache_core.stats.recorder import Recorder
-from semcache_core.stats.trace import Trace
 from semcache_core.stores.contract import Store, Write
-from semcache_core.types import Reply, Result, Usage, Verdict
+from semcache_core.types import Fault, Reply, Result, SetupError, Usage, Verdict
 
 _MOST_WAITING = 256  # past this, a check is counted as skipped
 _PATIENCE_SECONDS = 30
+_USUAL_RATE, _SPARED_HITS = 0.02, 20  # so that a first demonstration always hits
+_AUDITS_BEFORE_CONTROLS = 20
+_random = SystemRandom().random  # unlike the module's, not seeded by the application
+
+JudgeFunction = Callable[[str, str, str], object]  # question, cached answer, fresh answer
+
+
+class Judge:
+    """Says whether a cached answer would have served a question, given a fresh answer to it."""
+
+    def __init__(self, own: JudgeFunction | LLMJudge | None, folder: Path | None) -> None:
+        self._own = own.agree if isinstance(own, LLMJudge) else own
+        self._folder = folder
+        self.is_local = own is None
+        if own is not None and (not callable(own) or inspect.iscoroutinefunction(own)):
+            raise SetupError(
+                "judge must be a synchronous function (question, cached, fresh) -> True, False or "
+                "None. For a language model, pass LLMJudge(model)."
+            )
+
+    def __call__(self, question: str, cached: str, fresh: str) -> Verdict:
+        return _verdict(self.score(question, cached, fresh))
+
+    def score(self, question: str, cached: str, fresh: str) -> float:
+        """On the local judge's scale. The application's own judge is taken at its word."""
+        if not fresh.strip():
+            return 0
+        try:
+            if self._own:
+                agree = self._own(question, cached, fresh)
+                return (
+                    0 if not isinstance(agree, bool | np.bool_) else -CERTAIN if agree else CERTAIN
+                )
+            if cached.split() == fresh.split():
+                return -CERTAIN
+            model = default_judge(self._folder)
+            return model.score(cached, fresh, question) if model else 0
+        except Exception:
+            return 0
+
+
+def _verdict(score: float) -> Verdict:
+    return "right" if score > AGREE else "wrong" if score < DIFFER else "cannot_tell"
 
 
 class Audits(ForkSafe):
@@ -35,7 +87,9 @@ class Audits(ForkSafe):
         self._store, self._judge, self._budget = store, judge, budget
         self._recorder, self._options = recorder, options
         self._asking, self._judging = WorkerPool("audited model", 8), WorkerPool("judge", 1)
-        self._owed: Memo[str | None, float] = Memo(100_000)  # audits, for each learner
+        self._counting = WorkerPool("count of hits", 1)
+        self._hits = 0.0  # the store has served at least so many
+        self._seen: Counter[str] = Counter()  # this process's audits, controls and wrong verdicts
         super().__init__()
 
     def _reset(self) -> None:
@@ -44,14 +98,15 @@ class Audits(ForkSafe):
 
     def decide(
         self, lookup: Lookup, *, calls_model: bool = False, in_background: bool = False
-    ) -> Lookup:
+    ) -> Steps[Lookup]:
         """Turn a hit into a miss where a fresh answer must be served for comparison."""
         query, hit = lookup.query, lookup.result
         if not (query and hit.hit):
             return lookup
         if query.arm == "control":
             reason = "shadow mode: this would have been a hit"
-        elif not (calls_model and hit.outcome == "semantic" and self._due(lookup)):
+        elif not (calls_model and (yield from self._sampled(lookup))):
+            self._hits += 1
             return lookup
         elif in_background and not query.case:  # an error budget wants the fresh answer stored too
             return replace(lookup, audited=True)
@@ -77,7 +132,7 @@ class Audits(ForkSafe):
             except Exception:
                 reply = Reply(None, finish="failed")
             except asyncio.CancelledError:  # the caller's event loop has ended
-                self._count(lookup, "skipped", exact=False)
+                self._skip(lookup)
                 raise
             self._compare(lookup, reply)
 
@@ -94,12 +149,13 @@ class Audits(ForkSafe):
     ) -> None:
         """Learn from a hit or, given a fresh answer, from a match that was withheld or refused."""
         stored = written.write if written else None
-        if reply and lookup.withheld:
-            self._compare(lookup, reply, stored)
-        elif lookup.query and (case := lookup.query.case):
-            self._budget.observe(
-                case, lookup.found.decision, spoken(reply) if reply else "", stored
-            )
+        query, found = lookup.query, lookup.found
+        if query and reply and lookup.withheld:
+            if query.intent:  # any other entry is for exact matches only
+                self._compare(lookup, reply, stored)
+        elif query and query.case:
+            fresh = spoken(reply) if reply else ""
+            self._budget.observe(Outcome(query.case, found.decision, fresh, stored))
 
     def _compare(self, lookup: Lookup, reply: Reply, stored: Write | None = None) -> None:
         if not self._overloaded(lookup):
@@ -118,38 +174,58 @@ class Audits(ForkSafe):
     def _settle(self, lookup: Lookup, fresh: str, stored: Write | None) -> None:
         query, found = lookup.query, lookup.found
         assert query and found.entry
-        hit, question = found.result, lookup.request.question
-        verdict = self._judge(question, found.entry.text, fresh) if fresh.strip() else "cannot_tell"
-        self._count(lookup, verdict, exact=hit.outcome == "exact")
-        if query.case:
-            own = {} if self._judge.is_default else {"right": False, "wrong": True}
-            wrong = own.get(verdict)
-            self._budget.observe(
-                query.case, found.decision, fresh, stored, audited=True, wrong=wrong
+        hit, cached, local = found.result, found.entry.text, self._judge.is_local
+        score = self._judge.score(lookup.request.question, cached, fresh)
+        verdict = _verdict(score)
+        self._seen["wrong"] += verdict == "wrong"
+        if hit.outcome == "semantic" or not hit.published:  # which is no draw of the model
+            by_models = local and cached.split() != fresh.split()
+            self._recorder.audited(
+                trace_of(lookup, lookup.result), verdict, by_local_models=by_models
             )
+        if query.case:
+            wrong = None if local or verdict == "cannot_tell" else verdict == "wrong"
+            self._budget.observe(Outcome(query.case, found.decision, fresh, stored, True, wrong))
         if verdict == "wrong" and hit.outcome == "semantic" and hit.match:
-            block, distance = block_record(hit.match, self._options.clock()), hit.distance or 0
+            distance = hit.distance or 0
             sample = sample_of(
                 query, found.entry, "found wrong", distance, "an audit disagreed", found.decision
             )
-            self._store.write([Write(block), Write(sample, query.invalidation_token)])
+            writes = [Write(sample, query.invalidation_token)]
+            if score <= CERTAIN:  # a false alarm would cost hits for a year
+                writes.insert(0, Write(block_record(hit.match, self._options.clock())))
+            self._store.write(writes)
 
-    def _count(self, lookup: Lookup, verdict: Verdict, *, exact: bool) -> None:
-        self._recorder.audited(trace_of(lookup, lookup.result), verdict, exact=exact)
+    def _sampled(self, lookup: Lookup) -> Steps[bool]:
+        hit, decision, share = lookup.result, lookup.found.decision, self._options.audit_rate
+        kind = "audits" if hit.outcome == "semantic" else "controls"
+        if not share or (kind == "controls" and not self._wants_control(lookup)):
+            return False
+        if _random() >= max(share, decision.audit_rate if decision else 0):
+            return False
+        if share <= _USUAL_RATE and self._hits < _SPARED_HITS:
+            try:
+                deadline = Deadline(self._options.timeout)
+                self._hits = yield from deadline.spend(self._counting, self._recorder.hits)
+            except Fault:  # a new store has few counts, and is quick with them
+                self._hits = _SPARED_HITS
+            if self._hits < _SPARED_HITS:
+                return False
+        self._seen[kind] += 1
+        return True
 
-    def _due(self, lookup: Lookup) -> bool:
-        """Evenly spaced, so at 2% the fiftieth, and never a demonstration's first."""
-        share, learner = self._options.audit_rate, None
-        if share and lookup.query and lookup.query.case and (decision := lookup.found.decision):
-            share, learner = max(share, decision.audit_rate), lookup.query.case.learner
-        owed = (self._owed.get(learner) or 0) + share
-        due = owed > 1 - 1e-9
-        self._owed.put(learner, owed - due)
-        return due
+    def _wants_control(self, lookup: Lookup) -> bool:
+        """An audit of an exact hit measures the judge, which matters once it has found fault."""
+        seen, query = self._seen, lookup.query
+        owed = seen["wrong"] > 0 and seen["controls"] < seen["audits"] - _AUDITS_BEFORE_CONTROLS
+        return owed and bool(query and query.intent) and not lookup.result.published
+
+    def _skip(self, lookup: Lookup) -> None:
+        self._recorder.audited(trace_of(lookup, lookup.result), "skipped")
 
     def _overloaded(self, lookup: Lookup) -> bool:
         if full := len(self._futures) + len(self._tasks) >= _MOST_WAITING:
-            self._count(lookup, "skipped", exact=False)
+            self._skip(lookup)
         return full
 
     def _track(self, future: Future[None]) -> None:

@@ -21,13 +21,12 @@ from semcache_core.freshness import Sources, Versions
 from semcache_core.hints import with_hints
 from semcache_core.policy import Finishes
 from semcache_core.request.admission import Admission, arm_of
-from semcache_core.request.audit import Audits, trace_of
+from semcache_core.request.audit import Audits, Judge, trace_of
 from semcache_core.request.conversation import Conversations
 from semcache_core.request.lookup import Reader
 from semcache_core.request.stages import Admitted, Found, Lead, Lookup, Query, Restore
 from semcache_core.request.write import Writer, Written
 from semcache_core.scope import LostScope, current_names
-from semcache_core.stats.judges import Judge
 from semcache_core.stats.recorder import Recorder
 from semcache_core.stats.tally import Tally
 from semcache_core.stores.client import StoreClient
@@ -82,7 +81,7 @@ class Pipeline:
         With `fresh`, which calls the model and nothing else, a hit is audited in the background.
         """
         lookup = yield from self._look_up(question, sources, restore=restore, leads=True)
-        lookup = self.audits.decide(lookup, calls_model=True, in_background=fresh is not None)
+        lookup = yield from self.audits.decide(lookup, calls_model=True, in_background=bool(fresh))
         if lookup.result.hit:
             self._close(lookup, lookup.result)
         if fresh and lookup.audited:
@@ -116,7 +115,8 @@ class Pipeline:
     def lookup(
         self, question: str | Request, sources: Sources = (), restore: Restore | None = None
     ) -> Steps[Result]:
-        lookup = self.audits.decide((yield from self._look_up(question, sources, restore=restore)))
+        lookup = yield from self._look_up(question, sources, restore=restore)
+        lookup = yield from self.audits.decide(lookup)
         if lookup.query and lookup.result.outcome == "miss":
             _missed.set((*_missed.get()[-_MISSES_KEPT:], (self._name(lookup.query), lookup)))
         self._close(lookup, lookup.result)
@@ -154,7 +154,7 @@ class Pipeline:
 
     def look_aside(self, request: Request) -> Steps[Lookup]:
         """Match a question against notes, not answers. Nothing is counted."""
-        return self.audits.decide((yield from self._look_up(request, (), kind="note")))
+        return (yield from self.audits.decide((yield from self._look_up(request, (), kind="note"))))
 
     def put_aside(self, lookup: Lookup, note: Reply, sources: Versions) -> Steps[None]:
         if (query := lookup.query) and query.intent and query.targets:

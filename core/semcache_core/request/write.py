@@ -35,7 +35,7 @@ from semcache_core.request.admission import Admission
 from semcache_core.request.keys import Space, partition, published_flag, published_space
 from semcache_core.request.stages import Fetched, Query
 from semcache_core.scope import LABEL, Names, current_names
-from semcache_core.stats import tokens
+from semcache_core.stats.costs import count_tokens
 from semcache_core.stores.client import StoreClient
 from semcache_core.stores.contract import Record, Write
 from semcache_core.types import Busy, Bypass, Fault, Reply, Request, SetupError, strings_in
@@ -218,7 +218,7 @@ class Writer(ForkSafe):
             reusable_because=query.ruling.reason,
             by_meaning=not (verbatim or reply.no_result),
             sources=dict(query.sources),
-            usage=reply.usage or tokens.count(request, readable(reply)),
+            usage=reply.usage or count_tokens(request, readable(reply)),
             generation_seconds=seconds,
             created_at=now,
             expires_at=now + (ttl or query.control.ttl or usual),

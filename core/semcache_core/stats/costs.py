@@ -1,13 +1,30 @@
-"""Whether the cache pays. A request costs c_lookup + h·q·C_wrong + (1 - h)·c_miss, plus audits."""
+"""Counts a call's tokens, prices what a hit saved, and says whether the cache pays."""
 
+import hashlib
+import os
+import tempfile
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
 from typing import Annotated, Literal
 
+import tiktoken
 from pydantic import ConfigDict, Field
 from pydantic.dataclasses import dataclass
+from tiktoken.registry import ENCODINGS
 
+from semcache_core.options import Price
 from semcache_core.rates import Rate, rate
-from semcache_core.stats.stats import Figures
+from semcache_core.stats.stats import Figures, Saving
+from semcache_core.types import Request, Usage
 
+_URL = "https://openaipublic.blob.core.windows.net/encodings/{}.tiktoken"
+_HASHES = {
+    "o200k_base": "446a9538cb6c348e3516120d7c08b09f57c36495e2acfffe59a5bf8b0cfb1a2d",
+    "cl100k_base": "223921b76ee99bde995b7ff738513eef100fb51d18c93597a113bcffe865b2a7",
+}
+_CHARACTERS_PER_TOKEN = 4
+_MOST_COUNTED = 100_000  # characters; more would hold up the response
 _Cost = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
@@ -37,7 +54,10 @@ class Payoff:
 
 
 def payoff(costs: Costs, figures: Figures) -> Payoff:
-    """Counts the matches that shadow mode withheld as the hits that they would be."""
+    """A request costs c_lookup + h·q·C_wrong + (1 - h)·c_miss, plus audits.
+
+    The matches that shadow mode withheld count as the hits that they would be.
+    """
     wrong, matched = figures.false_hit_rate, figures.match_rate or 0.0
     if wrong is None and figures.semantic_share == 0:
         wrong = Rate(0, 0, 0, 0, 0)  # an exact hit is no wrong match
@@ -57,3 +77,50 @@ def payoff(costs: Costs, figures: Figures) -> Payoff:
         min(1.0, max(0.0, gain / loss)) if loss else None,
         "pays" if min(bounds) > 0 else "does not pay" if max(bounds) < 0 else "too little data",
     )
+
+
+def saved_by_hit(usage: Usage, price: Price | None) -> Saving:
+    tokens = usage.input + usage.output
+    cost = (usage.input * price.input + usage.output * price.output) / 1e6 if price else None
+    return Saving(tokens, cost, {usage.counted_by: tokens})
+
+
+def saved_by_prefix(usage: Usage, price: Price | None) -> Saving:
+    """Net of what writing the prefix cost, so it can be negative."""
+    cost = None
+    if price and price.cached_input is not None and (usage.cached or usage.cache_write):
+        premium = 0 if price.cache_write is None else price.cache_write - price.input
+        cost = (
+            usage.cached * (price.input - price.cached_input) - usage.cache_write * premium
+        ) / 1e6
+    return Saving(usage.cached, cost, {usage.counted_by: usage.cached})
+
+
+def load_vocabularies() -> None:
+    """Load those that tiktoken has on disk. For any other it would download, with no timeout."""
+    default = Path(tempfile.gettempdir()) / "data-gym-cache"
+    folder = os.environ.get("TIKTOKEN_CACHE_DIR", os.environ.get("DATA_GYM_CACHE_DIR", default))
+    if folder:
+        _load_from(Path(folder))
+
+
+def count_tokens(request: Request, answers: Sequence[str]) -> Usage:
+    """For a call whose provider gave no count."""
+    texts = ["\n".join(request.texts()), "\n".join(answers)]
+    try:
+        encoding = ENCODINGS.get(tiktoken.encoding_name_for_model(request.model or ""))
+    except KeyError:
+        encoding = None
+    if encoding and sum(map(len, texts)) <= _MOST_COUNTED:
+        read, written = (len(encoding.encode_ordinary(text)) for text in texts)
+        return Usage(read, written, counted_by="tiktoken")
+    read, written = (-(-len(text) // _CHARACTERS_PER_TOKEN) for text in texts)
+    return Usage(read, written, counted_by="estimate")
+
+
+@cache
+def _load_from(folder: Path) -> None:
+    for name, expected in _HASHES.items():
+        path = folder / hashlib.sha1(_URL.format(name).encode(), usedforsecurity=False).hexdigest()
+        if os.access(path, os.R_OK) and hashlib.sha256(path.read_bytes()).hexdigest() == expected:
+            tiktoken.get_encoding(name)

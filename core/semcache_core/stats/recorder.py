@@ -8,14 +8,11 @@ from typing import TypeVar
 
 from semcache_core._runtime.forks import ForkSafe
 from semcache_core.options import Options
-from semcache_core.stats import savings
-from semcache_core.stats.advice import Advice
-from semcache_core.stats.alerts import Watch
-from semcache_core.stats.labels import labels_of
-from semcache_core.stats.rephrasing import Rephrasing
-from semcache_core.stats.savings import Saving
+from semcache_core.stats import Trace, labels_of
+from semcache_core.stats.alerts import Advice, Rephrasing, Watch
+from semcache_core.stats.costs import saved_by_hit, saved_by_prefix
+from semcache_core.stats.stats import Saving
 from semcache_core.stats.tally import Tally
-from semcache_core.stats.trace import Trace
 from semcache_core.types import Alert, Event, Verdict
 
 T = TypeVar("T")
@@ -65,12 +62,20 @@ class Recorder(ForkSafe):
     def not_stored(self, reason: str) -> None:
         self._tally.add({"not_stored": reason}, count=1)
 
-    def audited(self, trace: Trace, verdict: Verdict, *, exact: bool) -> None:
-        self._tally.add(labels_of(trace), **{f"exact_{verdict}" if exact else verdict: 1})
-        if not exact:
-            with self._lock:
-                self._verdicts.append(verdict)
-                self._raise(self._watch.audit(verdict))
+    def audited(self, trace: Trace, verdict: Verdict, *, by_local_models: bool = False) -> None:
+        control = (trace.withheld or trace.result).outcome == "exact"
+        metrics = [f"control_{verdict}" if control else f"audit_{verdict}"]
+        if by_local_models and not control and verdict != "cannot_tell":
+            metrics.append("judged_locally")
+        self._tally.add(labels_of(trace), **dict.fromkeys(metrics, 1))
+        with self._lock:
+            self._verdicts.extend([] if control else [verdict])
+            self._raise(self._watch.audit(metrics))
+
+    def hits(self) -> float:
+        """Of every process on the store. It waits for the store."""
+        counts = self._tally.totals()["all", ""]
+        return counts["exact"] + counts["semantic"]
 
     def observe(self, dimension: str, name: str, value: float) -> None:
         self._tally.add({dimension: name}, count=1, sum=value, squares=value * value)
@@ -84,8 +89,8 @@ class Recorder(ForkSafe):
     def _saved(self, trace: Trace) -> Saving:
         price = self._options.prices.get(trace.request.model or "")
         if trace.saved:
-            return savings.of_a_hit(trace.saved, price)
-        return savings.of_a_prefix(trace.spent, price) if trace.spent else Saving()
+            return saved_by_hit(trace.saved, price)
+        return saved_by_prefix(trace.spent, price) if trace.spent else Saving()
 
     def _event(self, trace: Trace, saving: Saving) -> Event:
         result = trace.result

@@ -19,9 +19,9 @@ from semcache_core.cache import SemanticCache
 from semcache_core.display import Displayed, Report, Section
 from semcache_core.matching.models.defaults import FAR
 from semcache_core.rates import Rate, rate, shown
+from semcache_core.request.audit import Judge
 from semcache_core.scope import current_names
 from semcache_core.stats.costs import ASSUMED, Costs, Payoff, payoff
-from semcache_core.stats.judges import Judge
 from semcache_core.stats.report import (
     WORST,
     Evidence,

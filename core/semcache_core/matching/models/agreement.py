@@ -1,59 +1,224 @@
-"""The default judge: whether two answers say the same."""
+"""The local judge: whether a cached answer would have served in place of a fresh one.
 
+Two draws of a model differ in length, order and examples, so the judge does not ask that they say
+the same. It asks that they are about the same thing, and agree on the fact that was asked for.
+"""
+
+import math
 import re
-from collections.abc import Callable
-from difflib import SequenceMatcher
+from collections.abc import Callable, Iterator
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 
 from safetensors.numpy import load_file
 
-from semcache_core._runtime.vectors import Vector, distance
-from semcache_core.matching.guards import veto
+from semcache_core._runtime.vectors import Vector, distance, unit
+from semcache_core.matching import facts
 from semcache_core.matching.models.encoders import Deberta, same_odds
 from semcache_core.matching.models.files import JUDGE_TUNING
-from semcache_core.matching.vocabulary import FUNCTION_WORDS
 
-READ_TOKENS = 127  # of each answer
-AGREE, DIFFER = 1.0, -2.5  # log odds. Between the two, the judge cannot tell.
-_CERTAIN = 6.0
-_FEW_WORDS, _NEARLY_EQUAL = 12, 0.8
-_DECISIVE = ("numbers", "identifiers", "negation", "opposite words")
+# A score is read like log odds. Between AGREE and DIFFER, the judge cannot tell.
+AGREE, DIFFER, CERTAIN = 1.0, -1.0, -6.0
+_SAME, _UNSURE, _WRONG = 6.0, 0.0, -3.0
+READ_TOKENS = 127  # of each text, by the cross-encoders
+_TERSE, _BRIEF, _SHORT, _PASSAGE = 6, 25, 110, 130  # words
+_MOST_PASSAGES, _MOST_SENTENCES, _MOST_FIELDS = 4, 8, 40
+_VARYING_FIELD = re.compile(r"confidence|score|probability|reason|explanation|rationale|^id$")
+_CONCLUSION = re.compile(r"(?:so|therefore|thus|hence)\b|the (?:final )?answer is", re.IGNORECASE)
+_ASKS_FOR_A_VALUE = re.compile(
+    r"\b(?:when|how (?!do|can|to|would|should|is|are|could)\w+|what(?:'s| is| are| was| were)"
+    r"|(?:what|which) (?:year|date|day|time|month|percent\w*)|calculate|solve)\b|\d ?[-+*/x] ?\d",
+    re.IGNORECASE,
+)
+_ASKS_FOR_A_FACT = re.compile(
+    r"\b(?:who|which|where|what(?! do you| can| should))\b"
+    r"|(?:^|[.,] )(?:is|are|was|were|do|does|did|has|can(?! you)|will|should)\b",
+    re.IGNORECASE,
+)
 
 
 class Agreement:
     def __init__(self, folder: Path, embed: Callable[[str], Vector]) -> None:
-        self._model = Deberta(folder, load_file(JUDGE_TUNING))
+        self._tuned, self._untuned = Deberta(folder, load_file(JUDGE_TUNING)), Deberta(folder, {})
+        self._read = lru_cache(8192)(_read)
         self.embed = embed
-        self._remembered = lru_cache(8192)(self._log_odds)
-
-    def __call__(self, a: str, b: str) -> bool | None:
-        odds = (self.log_odds(a, b) + self.log_odds(b, a)) / 2
-        return True if odds > AGREE else False if odds < DIFFER else None
 
     def distance(self, a: str, b: str) -> float:
-        return distance(self.embed(a), self.embed(b))
+        return distance(self._whole(a), self._whole(b))
 
-    def log_odds(self, a: str, b: str) -> float:
-        """Read in one order only, for half the time."""
-        return self._remembered(a, b)
+    def score(self, a: str, b: str, question: str = "") -> float:
+        if a.split() == b.split():
+            return _SAME
+        if (first := facts.as_json(a)) and (second := facts.as_json(b)):
+            return min(islice(self._fields(first, second), _MOST_FIELDS), default=_WRONG)
+        if (ours := facts.as_sql(a)) and (theirs := facts.as_sql(b)):
+            return {True: _SAME, None: _UNSURE, False: _WRONG}[facts.same_sql(ours, theirs)]
+        return self._prose(a, b, question)
 
-    def _log_odds(self, a: str, b: str) -> float:
-        a, b = _without_shared(a, b)
-        ours, theirs = (re.findall(r"\w+", text.lower()) for text in (a, b))
-        short = max(len(ours), len(theirs)) <= _FEW_WORDS
-        alike = SequenceMatcher(None, ours, theirs, autojunk=False).ratio() >= _NEARLY_EQUAL
-        if (short or alike) and veto(a, b) in _DECISIVE[: 4 if alike else 2]:
-            return -_CERTAIN
-        first, second = (self._model.tokens(text)[:READ_TOKENS] for text in (a, b))
-        odds = same_odds(self._model.logits([(first, second)]))
+    def _fields(self, a: object, b: object) -> Iterator[float]:
+        """Scores for the values that two JSON documents both have, those that differ first."""
+        if a == b:
+            yield _SAME
+        elif isinstance(a, dict) and isinstance(b, dict):
+            shared = [key for key in a if key in b]
+            deciding = [key for key in shared if not _VARYING_FIELD.search(key.lower())] or shared
+            for key in sorted(deciding, key=lambda key: a[key] == b[key]):
+                yield from self._fields(a[key], b[key])
+        elif isinstance(a, list) and isinstance(b, list):
+            ours, theirs = ([item for item in x if item not in y] for x, y in [(a, b), (b, a)])
+            if not (ours and theirs):  # in another order, or with more examples
+                yield _UNSURE if ours or theirs else _SAME
+            for item in ours if theirs else ():
+                yield max(min(self._fields(item, other), default=_WRONG) for other in theirs[:3])
+        elif isinstance(a, str) and isinstance(b, str) and " " in a.strip() + b.strip():
+            yield max(self._prose(a, b, ""), _WRONG)
+        elif str(a).lower() == str(b).lower():
+            yield _SAME
+        else:
+            yield CERTAIN if isinstance(a, int) and isinstance(b, int) else _WRONG
+
+    def _prose(self, a: str, b: str, question: str) -> float:
+        if {facts.says_yes(a), facts.says_yes(b)} == {True, False}:
+            return CERTAIN
+        if not all(re.search(r"\w", text) for text in (a, b)):
+            return _UNSURE
+        first, second = facts.sentences(a), facts.sentences(b)
+        # Sentences that both have say nothing of a difference, and could crowd it out.
+        ours, theirs = [s for s in first if s not in second], [s for s in second if s not in first]
+        fewest, most = sorted(map(_words, (first, second)))
+        if not (ours and theirs) and most <= 2 * fewest:
+            return _SAME
+        short = ours and theirs and (most <= _SHORT or _words(ours + theirs) <= most / 3)
+        rests, brief = (
+            (" ".join(ours), " ".join(theirs)),
+            max(map(_words, (ours, theirs))) <= _BRIEF,
+        )
+        changed = facts.changed_values(rests, (a, b), question) if short else set()
+        if changed - {"number"} or (changed and brief):
+            return CERTAIN if most <= _BRIEF else _WRONG
+        if fewest <= _TERSE and (score := self._terse(a, b, question)) is not None:
+            return score
+        likeness = self._likeness(a, b, question)
+        if short and (likeness < 3 or brief or facts.swapped(*rests)):
+            return self._short(ours, theirs, question, likeness)
+        if likeness >= DIFFER and self._open_differently(a, b, question):
+            return _WRONG
+        return likeness
+
+    def _likeness(self, a: str, b: str, question: str) -> float:
+        """Near in meaning, near in words, and as near to the question as each other."""
+        ours, theirs = facts.stems(a), facts.stems(b)
+        overlap = len(ours & theirs) / math.sqrt(len(ours) * len(theirs) or 1)
+        apart = self.distance(a, b) - 0.4 * overlap
+        if question:
+            near, far = sorted(self.distance(question, answer) for answer in (a, b))
+            apart += 0.7 * (far - near - 0.08) if near < 0.7 else 0
+        return 10 * (0.11 - apart)
+
+    def _terse(self, a: str, b: str, question: str) -> float | None:
+        """One answer has a few words, which mean little without the question."""
+        short, long = sorted([a, b], key=len)
+        opening = " ".join(_opening(long))
+        contradiction = self._mutual(f"{question} {short}", f"{question} {opening}")
+        if contradiction > 1.5:
+            return CERTAIN if contradiction > 4.5 else _WRONG
+        if facts.says_yes(short) is not None and len(short.split()) == 1:
+            if facts.says_yes(long) is not None:
+                return _SAME
+            return _UNSURE if facts.stems(question) & facts.stems(opening) else None
+        said = facts.stems(short) - facts.stems(question) or facts.stems(short)
+        if said and said <= facts.stems(opening):
+            return _SAME if facts.negated(short) == facts.negated(opening) else _UNSURE
+        return None
+
+    def _short(self, a: list[str], b: list[str], question: str, likeness: float) -> float:
+        """Rewordings of a short answer lie as far apart as answers to related questions do.
+
+        The tuned model tells those apart. It rejects any other choice of details, though, so its
+        "no" only adds to the other evidence.
+        """
+        ours, theirs = " ".join(a), " ".join(b)
+        reworded = same_odds(self._read(self._tuned, ours, theirs))
+        score = reworded if reworded > AGREE else likeness - 1 if reworded < -2.5 else likeness
         # Where few words differ, each of them may be the whole point, as in a filled-in form.
-        swapped = all({*x} - {*y} - FUNCTION_WORDS for x, y in [(ours, theirs), (theirs, ours)])
-        return min(odds, 0.0) if swapped and (alike or max(len(ours), len(theirs)) < 5) else odds
+        if facts.swapped(ours, theirs) and not (reworded > AGREE and self._entails(ours, theirs)):
+            score = min(score, _UNSURE)
+        brief = max(_words(a), _words(b)) <= _BRIEF
+        if score < DIFFER:
+            if not self._open_alike(a, b, question, likeness if reworded < -2.5 else likeness + 3):
+                return likeness if likeness <= CERTAIN else _WRONG
+            score = _UNSURE
+        contradiction = (self._contradicted(a, b) + self._contradicted(b, a)) / 2
+        if contradiction > (4.2 if reworded > AGREE else 2 if brief else 3):
+            return CERTAIN if brief and contradiction > 5 else _WRONG
+        return score
+
+    def _open_alike(self, a: list[str], b: list[str], question: str, likeness: float) -> bool:
+        """Signs that two short answers give the same reply, in words that have little in common."""
+        ours, theirs = " ".join(a), " ".join(b)
+        if likeness >= _UNSURE:
+            return True
+        if question and min(self.distance(question, text) for text in (ours, theirs)) < 0.45:
+            if any(facts.says_yes(text) is not None for text in (ours, theirs)):
+                return True
+            if max(_words(a), _words(b)) <= _BRIEF and facts.share_a_value(ours, theirs, question):
+                return True
+        openings = [(f"{question} {ours}", b[0]), (f"{question} {theirs}", a[0])]
+        return likeness > -5 and any(self._entails(*pair) for pair in openings)
+
+    def _open_differently(self, a: str, b: str, question: str) -> bool:
+        """A long answer gives the fact that was asked for at its start, or in a conclusion."""
+        ours, theirs = _opening(a), _opening(b)
+        parts = " ".join(ours + _conclusion(a)), " ".join(theirs + _conclusion(b))
+        for_a_value = _ASKS_FOR_A_VALUE.search(question)
+        if for_a_value and facts.changed_values(parts, (a, b), question):
+            return True
+        for one in ours[:2] if for_a_value or _ASKS_FOR_A_FACT.search(question) else ():
+            other = min(theirs, key=lambda other: self.distance(one, other))
+            if one != other and not one.endswith(":") and self.distance(one, other) < 0.4:
+                plain = facts.clash(one, other, question) or (
+                    for_a_value and facts.changed_values((one, other), (one, other), question)
+                )
+                if self._mutual(one, other) > (3 if plain else 5):
+                    return True
+        return False
+
+    def _contradicted(self, sentences: list[str], by: list[str]) -> float:
+        # The model sees contradictions between sentences that have nothing to do with each other.
+        related = [s for s in sentences if min(self.distance(s, other) for other in by) < 0.65]
+        odds = (self._contradiction(" ".join(by), s) for s in related[:_MOST_SENTENCES])
+        return max(odds, default=-3)
+
+    def _mutual(self, a: str, b: str) -> float:
+        return min(self._contradiction(a, b), self._contradiction(b, a))
+
+    def _contradiction(self, premise: str, claim: str) -> float:
+        """In log odds."""
+        return same_odds(self._read(self._untuned, premise, claim)[:, [1, 0, 2]])
+
+    def _entails(self, premise: str, claim: str) -> bool:
+        return same_odds(self._read(self._untuned, premise, claim)) > 0
+
+    def _whole(self, text: str) -> Vector:
+        """The embedder reads only so far, and two draws often differ most in how they begin."""
+        words = text.split()[: _PASSAGE * _MOST_PASSAGES] or [""]
+        passages = [" ".join(words[i : i + _PASSAGE]) for i in range(0, len(words), _PASSAGE)]
+        return unit(sum((len(passage) + 1) * self.embed(passage) for passage in passages))
 
 
-def _without_shared(a: str, b: str) -> tuple[str, str]:
-    """Sentences that both have say nothing of a difference, and could crowd it out."""
-    ours, theirs = (re.split(r"(?<=[.!?])\s+|\n+", text.strip()) for text in (a, b))
-    rests = [" ".join(s for s in x if s not in y) for x, y in [(ours, theirs), (theirs, ours)]]
-    return (rests[0], rests[1]) if all(rests) else (a, b)
+def _read(model: Deberta, a: str, b: str) -> Vector:
+    return model.logits([(model.tokens(a)[:READ_TOKENS], model.tokens(b)[:READ_TOKENS])])
+
+
+def _words(sentences: list[str]) -> int:
+    return sum(len(sentence.split()) for sentence in sentences)
+
+
+def _opening(text: str) -> list[str]:
+    first = facts.sentences(text)[:5]
+    return [sentence for i, sentence in enumerate(first) if _words(first[:i]) < _BRIEF]
+
+
+def _conclusion(text: str) -> list[str]:
+    return [sentence for sentence in facts.sentences(text)[-3:] if _CONCLUSION.match(sentence)][-1:]
