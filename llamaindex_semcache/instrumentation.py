@@ -37,7 +37,7 @@ def sources_of(node: NodeWithScore) -> list[str]:
 
 def retrieved_within(texts: Iterable[str]) -> dict[str, list[str]]:
     """The sources of each recent node whose opening words are in these texts."""
-    prompt = " ".join(" ".join(texts).split())
+    prompt = " ".join(" ".join(texts).split()) if _recent.get() else ""
     found: dict[str, list[str]] = {}
     for opening, sources in _recent.get():
         if opening in prompt:

@@ -42,7 +42,7 @@ def lasting_headers(
 
 def control_in(headers: Mapping[str, object]) -> dict[str, object]:
     """The options of `control` that a `Cache-Control` header asks for."""
-    value = next((str(v) for k, v in headers.items() if k.lower() == "cache-control"), "")
+    value = next((str(headers[name]) for name in headers if name.lower() == "cache-control"), "")
     parts = (directive.partition("=") for directive in value.lower().split(","))
     asked = {name.strip(): argument.strip(' "') for name, _, argument in parts}
     if "no-store" in asked:

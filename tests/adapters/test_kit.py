@@ -1,10 +1,14 @@
 """The parts that all adapters share."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 
 from semcache_core import Request, Usage
 from semcache_core.adapters import Exchange, call, run, usage_in
 from semcache_core.details import find_details
+from tests.adapters import released_calls
 from tests.helpers import PARAPHRASE, QUESTION
 
 
@@ -70,3 +74,8 @@ def test_every_reply_has_its_details_and_none_has_anothers_wording(cache):
 )
 def test_tokens_are_counted_alike_in_every_dialect(raw):
     assert usage_in(raw) == Usage(100, 7, cached=20, cache_write=30)
+
+
+def test_entries_that_the_first_release_stored_still_hit(tmp_path):
+    path = shutil.copy(Path(released_calls.__file__).with_name("released.sqlite"), tmp_path)
+    assert list(released_calls.texts(path, QUESTION, "New.")) == ["From the release."] * 8
