@@ -72,7 +72,7 @@ class Match:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class PlotData:
     by_distance: list[Point]  # had the far distance been x
     far: float
     distances: dict[str, dict[float, int]]  # histograms
@@ -165,7 +165,7 @@ def _arms(stats: Stats) -> Section:
     return Section("Arms", head=("", *stats.arms), rows=rows if arms else [])
 
 
-def _live_evidence(result: LiveReport) -> Evidence:
+def _live_evidence(result: LiveReport) -> PlotData:
     bins = {float(start): figures for start, figures in result.by["distance"].items()}
     hits = {x: round((f.match_rate or 0) * f.requests) for x, f in bins.items()}
     misses = {x: f.requests - hits[x] for x, f in bins.items()}
@@ -178,7 +178,7 @@ def _live_evidence(result: LiveReport) -> Evidence:
         points.append(
             Point(round(x + DISTANCE_STEP, 2), audits["wrong"] / judged if judged else None, missed)
         )
-    return Evidence(
+    return PlotData(
         points,
         far,
         {"hits": hits, "misses": misses},
@@ -202,7 +202,7 @@ def curves(
     )
 
 
-def matching(evidence: Evidence, names: tuple[str, str], text: str, *more: Plot) -> Section:
+def matching(evidence: PlotData, names: tuple[str, str], text: str, *more: Plot) -> Section:
     if not any(evidence.distances.values()):
         return Section()
     refused = evidence.refused
@@ -279,7 +279,7 @@ def learning(learners: Sequence[Progress]) -> Section:
     return Section("Error budget", head=head, rows=rows, plots=plots)
 
 
-def worst(evidence: Evidence) -> Section:
+def worst(evidence: PlotData) -> Section:
     rows = [(match.a, match.b, f"{match.distance:.2f}", match.note) for match in evidence.worst]
     return Section(
         "The worst matches", head=("stored", "asked", "distance", ""), rows=rows, page_only=True

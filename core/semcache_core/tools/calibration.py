@@ -19,7 +19,7 @@ from semcache_core.policy import save_policy
 from semcache_core.policy.options import Policy
 from semcache_core.rates import Rate, shown
 from semcache_core.stats.costs import ASSUMED, Costs, Payoff, payoff
-from semcache_core.stats.report import Evidence, curves, matching, savings, worst
+from semcache_core.stats.report import PlotData, curves, matching, savings, worst
 from semcache_core.tools.pairs import NEVER, Pair, confidence_of, distance_of, is_exact, read_pairs
 from semcache_core.tools.sweep import DEFAULT, Measured, Scores, Trial
 from semcache_core.types import SetupError
@@ -43,7 +43,7 @@ class Calibration(Displayed, Measured):
     # These two hold only if traffic were like these pairs.
     false_hit_rate: Rate | None
     payoff: Payoff
-    evidence: Evidence
+    evidence: PlotData
 
     def layout(self) -> Report:
         return _layout(self)

@@ -24,8 +24,8 @@ from semcache_core.scope import current_names
 from semcache_core.stats.costs import ASSUMED, Costs, Payoff, payoff
 from semcache_core.stats.report import (
     WORST,
-    Evidence,
     Match,
+    PlotData,
     Point,
     counted,
     headline,
@@ -77,7 +77,7 @@ class Replay(Displayed, Figures):
     costs: Costs
     payoff: Payoff
     payoff_by_intent: dict[str, Payoff]
-    evidence: Evidence
+    evidence: PlotData
 
     def layout(self) -> Report:
         return _layout(self)
@@ -286,7 +286,7 @@ def _summary(steps: list[_Step], costs: Costs, far: float | None, **reading: Any
     )
 
 
-def _evidence(steps: list[_Step], far: float) -> Evidence:
+def _evidence(steps: list[_Step], far: float) -> PlotData:
     near = [(step, step.result.distance) for step in steps if step.result.distance is not None]
     hits = [(step, distance) for step, distance in near if step.result.hit]
     could_hit = sum(step.verdict == "right" for step, _ in near)
@@ -301,7 +301,7 @@ def _evidence(steps: list[_Step], far: float) -> Evidence:
         )
 
     ranked = sorted(hits, key=lambda hit: (hit[0].verdict != "wrong", -hit[1]))
-    return Evidence(
+    return PlotData(
         by_distance=[point(far * n / 20) for n in range(1, 21)],
         far=far,
         distances={

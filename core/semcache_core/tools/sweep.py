@@ -13,7 +13,7 @@ from semcache_core.matching.models.defaults import FAR
 from semcache_core.matching.wording import canonical
 from semcache_core.policy.options import DEFAULT_INTENT, Intent, Policy
 from semcache_core.rates import Z95, Rate, rate
-from semcache_core.stats.report import WORST, Evidence, Match, Point, spread
+from semcache_core.stats.report import WORST, Match, PlotData, Point, spread
 from semcache_core.stats.stats import Figures, figures_of
 from semcache_core.tools.pairs import NEVER, Pair
 
@@ -177,7 +177,7 @@ class Trial:
         )
         return replace(measured, verdict=measured.verdict + caveat)
 
-    def evidence(self) -> Evidence:
+    def evidence(self) -> PlotData:
         scores, chosen = self._scores, self.general
         served = self._apply(chosen, self._own)
 
@@ -190,7 +190,7 @@ class Trial:
             np.flatnonzero(~served & scores.trap & (scores.confidence > 0.2)),
             key=lambda i: -scores.confidence[i],
         )
-        return Evidence(
+        return PlotData(
             by_distance=[
                 point(far, chosen._replace(far=far)) for far in sorted({0.0, *scores.fars})
             ],
