@@ -57,11 +57,11 @@ class SemCache(BaseCache):
     async def aclear(self, **kwargs: Any) -> None:
         await asyncio.to_thread(self.clear, **kwargs)
 
-    def invalidate(self, **conditions: object) -> int:
+    def invalidate(self, **conditions: Any) -> int:
         """Remove the entries that meet all conditions, as `SemanticCache.invalidate` does."""
         return self.core.invalidate(**conditions)
 
-    async def ainvalidate(self, **conditions: object) -> int:
+    async def ainvalidate(self, **conditions: Any) -> int:
         return await self.core.ainvalidate(**conditions)
 
     def stats(self) -> Stats:

@@ -12,6 +12,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache, partial
 from http.cookiejar import Cookie
+from operator import itemgetter
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -54,7 +55,7 @@ _CLAIMS = "iss sub aud tid tenant tenant_id org_id scope scp roles".split()
 
 
 class Connection(NamedTuple):
-    facts: list[object]  # what the clients send, and the settings do not say
+    facts: list[tuple[str, object]]  # what the clients send, and the settings do not say
     host: str | None
 
 
@@ -103,7 +104,7 @@ def connection_of(model: object, settings: Mapping[str, Any]) -> Steps[Connectio
     hosts = (urlsplit(v).hostname for k, v in urls if isinstance(v, str) and _is_address(k))
     said = [_SENT_BY_DEFAULT, *_said(settings)]
     news = [fact for fact in facts if fact not in said and fact[1] not in said]
-    return Connection(sorted(news, key=lambda fact: fact[0]), next(filter(None, hosts), None))
+    return Connection(sorted(news, key=itemgetter(0)), next(filter(None, hosts), None))
 
 
 def token_identity(token: object) -> object:
