@@ -104,7 +104,7 @@ class Reader:
 
     def exact(self, query: Query) -> Steps[Found]:
         """The same question, or a wording that was verified before. A scope's own comes first."""
-        call, found = query.call, _miss(query, _NOTHING)
+        call, found = query.call, _nothing(query)
         held = [
             (space, key, query.entries[key])
             for space in (query.spaces if query.entries else ())
@@ -125,7 +125,7 @@ class Reader:
     def semantic(self, query: Query, exact: Found) -> Steps[Found]:
         """The nearest entries, as far as the guards, the verifier and an error budget allow."""
         matcher, question = query.matcher, query.call.request.question
-        passed_over = exact if exact.result.reason != _NOTHING else None
+        passed_over = exact if not exact.result.reason.startswith(_NOTHING) else None
         if matcher is None or query.control.match == "exact":
             why = "the models are not loaded" if query.intent else query.ruling.reason
             why = "the caller asked for exact matches" if matcher else why
@@ -158,7 +158,7 @@ class Reader:
             decision = yield from self._budget.decide(query.case, candidates, answers, read)
             candidates = list(decision.candidates)
         if not candidates:
-            return _decided(passed_over or _miss(query, _NOTHING), decision)
+            return _decided(passed_over or _nothing(query), decision)
 
         matched = candidates[-1].verdict in MATCHES
         place = len(candidates) - 1 if matched or candidates[-1].risk is not None else 0
@@ -378,6 +378,14 @@ def _led_to(wordings: Iterable[Wording]) -> list[str]:
 def _miss(query: Query, reason: str) -> Found:
     alerts = frozenset([_ALERTS[reason]] if reason in _ALERTS else [])
     return Found(Result("miss", reason, intent=query.intent), alerts=alerts)
+
+
+def _nothing(query: Query) -> Found:
+    """Names the parts that are most often why an answer to this very question is out of reach."""
+    request = query.call.request
+    if request.context:
+        return _miss(query, f"{_NOTHING} with this retrieved content and template")
+    return _miss(query, f"{_NOTHING} after these earlier turns" if request.history else _NOTHING)
 
 
 def _decided(found: Found, decision: Decision | None) -> Found:
