@@ -4,6 +4,7 @@ Past the 10,000 real questions, an entry's vector is a blend of two of theirs. T
 left out, since its constant time would hide the store's.
 """
 
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,10 +16,14 @@ from tqdm import tqdm
 from benchmarks import datasets
 from benchmarks.quality import PATIENT, print_head, print_row, share
 from semcache_core import Embedder, Policy, SemanticCache, scope
-from semcache_core._runtime.vectors import Vector
+from semcache_core._runtime.digests import colocated
+from semcache_core._runtime.vectors import Vector, unit
+from semcache_core.freshness import tags
 from semcache_core.matching.models.encoders import MiniLM
 from semcache_core.matching.models.files import MINILM
 from semcache_core.matching.wording import trim
+from semcache_core.stores import Record, Store, Write, open_store
+from stand_ins.redis_server import redis_with_search
 
 SIZES, ASKED, PER_SOURCE = (10_000, 100_000), 500, 100
 ANSWER = "Open the app, choose your card and follow the steps on the screen. " * 7
@@ -87,6 +92,43 @@ class Layout:
             cache.close()
 
 
+def invalidation(url: str, folder: Path, rounds: int = 25) -> None:
+    """One tenant's source of 100 entries, where all entries are that tenant's.
+
+    The two sizes take turns, so that a busy machine slows both alike.
+    """
+    rng = np.random.default_rng(0)
+
+    def add(store: Store, source: int) -> None:
+        records = []
+        for number in range(PER_SOURCE):
+            key, vector = colocated("7", source, number), unit(rng.normal(size=384))
+            labels = tags({"tenant": "a", "source": source, "entry_id": key})
+            expiry = time.time() + 86400
+            records.append(Record(key, "entry", ANSWER.encode(), labels, expiry, "7", vector))
+        store.write(list(map(Write, records)))
+
+    print_head("Invalidating 100 entries, ms", *(f"Among {size:,}" for size in SIZES))
+    for name in ("embedded", "Redis"):
+        stores = [
+            open_store(folder / f"{size}.db")
+            if name == "embedded"
+            else open_store(url, namespace=str(size))
+            for size in SIZES
+        ]
+        caches = [SemanticCache(store, policy=Policy.exact()) for store in stores]
+        for store, size in zip(stores, SIZES, strict=True):
+            for source in range(size // PER_SOURCE):
+                add(store, source)
+        times = np.zeros((rounds, len(SIZES)))
+        for source, place in np.ndindex(times.shape):
+            started = time.perf_counter()
+            assert caches[place].invalidate(tenant="a", source=source) == PER_SOURCE
+            times[source, place] = 1000 * (time.perf_counter() - started)
+            add(stores[place], source)
+        print_row([name, *(f"{median:.1f}" for median in np.median(times, axis=0))])
+
+
 def blended(data: Path) -> Vector:
     model, rng = MiniLM(MINILM.locate()), np.random.default_rng(0)
     real = np.array([model(row.text) for row in datasets.banking77(data, "train")[: SIZES[0]]])
@@ -123,3 +165,8 @@ def run(data: Path, url: str, folder: Path) -> None:
             layout.clear()
             name = f"{store}, {tenants:,} tenants" if tenants > 1 else f"{store}, one scope"
             print_row([name, *map(" / ".join, zip(*figures, strict=True))])
+
+
+if __name__ == "__main__":
+    with redis_with_search() as server, tempfile.TemporaryDirectory() as scratch:
+        invalidation(server, Path(scratch))

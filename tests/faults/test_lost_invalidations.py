@@ -49,7 +49,7 @@ def test_a_new_process_sets_an_old_snapshot_aside_until_it_is_restored(make, ser
     restart(server)
     cache, other = make(url=server.url), make(url=server.url)
     assert not any(c.lookup(q).hit for c in (cache, other) for q in (QUESTION, PARAPHRASE, OTHER))
-    assert caplog.text.count("2 entries are set aside") == 1 and cache.stats().entries == 0
+    assert caplog.text.count("set aside (2 of them)") == 1 and cache.stats().entries == 0
     cache.invalidate(source="doc")
     assert cache.restore() == 1
     assert (other.lookup(OTHER).answer, other.lookup(QUESTION).hit) == ("Lima", False)
@@ -67,7 +67,7 @@ def test_idle_processes_set_records_aside_only_once(server, opened, scripts_see_
     restart(server)
     assert not has(first, "old") and put(first, "new")
     assert all(has(store, "new") and not has(store, "old") for store in idle)
-    assert "1 entries were set aside" in first.hazards()[0]
+    assert "(1 of them)" in first.hazards()[0]
 
 
 class WithoutInfoInScripts(redis.Redis):

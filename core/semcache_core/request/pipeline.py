@@ -285,7 +285,7 @@ class Pipeline:
         if (claims := self._client.claims(key)) is None:
             return lead
         may_wait = self._flights.is_only(lease)
-        unclaim = yield from claims.join(key, lease.ends, query.deadline, may_wait=may_wait)
+        unclaim = yield from claims.join(key, lease.over, query.deadline, may_wait=may_wait)
         return Lead(lease, unclaim)
 
     def _release(self, lead: Lead | None, written: Written | None = None) -> None:

@@ -178,30 +178,30 @@ class Claims(ForkSafe):
 
     def _reset(self) -> None:
         self._lock = threading.RLock()
-        self._held: dict[str, tuple[str, float]] = {}  # holder -> key, the time to give it up
+        self._held: dict[str, tuple[str, Callable[[], bool]]] = {}  # holder -> key, `over`
         self._renewing = False
 
     def join(
-        self, key: str, ends: float, deadline: Deadline, *, may_wait: bool
+        self, key: str, over: Callable[[], bool], deadline: Deadline, *, may_wait: bool
     ) -> Steps[Callable[[], None]]:
-        """Claim the key, or wait for its holder. Returns what to call once the answer is in."""
+        """Claim the key, or wait for its holder, until `over`. Returns what releases the claim."""
         thread = f"{_process[-1]} {threading.get_ident()}"
         me, pause = f"{thread} {uuid4().hex}", _FIRST_POLL
         claim = partial(self._store.claim, key, me, _LAPSE_SECONDS)
         with suppress(Fault):  # at worst, the model is called twice
             holder = leader = yield from deadline.spend(self._pool, claim)
             may_wait = may_wait and not leader.startswith(thread)
-            while may_wait and holder == leader and time.monotonic() < ends:
+            while may_wait and holder == leader and not over():
                 yield from wait(Future(), pause)
                 pause = min(2 * pause, _LONGEST_POLL)
                 holder = yield from Deadline(self._timeout).spend(self._pool, claim)
             if holder == me:
-                self._hold(me, key, ends)
+                self._hold(me, key, over)
         return partial(self._release, me)
 
-    def _hold(self, holder: str, key: str, ends: float) -> None:
+    def _hold(self, holder: str, key: str, over: Callable[[], bool]) -> None:
         with self._lock:
-            self._held[holder] = key, ends
+            self._held[holder] = key, over
             if not self._renewing:
                 self._renewing = True
                 self._renewals.submit(self._renew)
@@ -213,8 +213,8 @@ class Claims(ForkSafe):
     def _renew(self) -> None:
         while self._renewing:
             time.sleep(_RENEWAL_SECONDS)
-            for holder, (key, ends) in self._held.copy().items():
-                if time.monotonic() > ends:
+            for holder, (key, over) in self._held.copy().items():
+                if over():
                     self._release(holder)
                 elif holder in self._held:
                     with suppress(Exception):

@@ -219,7 +219,7 @@ class Shards:
         if entries := sum(self._together([Job(s, "admit", given) for s in shards], self._evaluate)):
             log.warning(
                 "SemCache: Redis has restarted or failed over, and may have lost an invalidation, "
-                "so %s entries are set aside. `semcache restore` brings them back.",
+                "so older entries are set aside (%s of them). `semcache restore` brings them back.",
                 f"{entries:,}",
             )
 

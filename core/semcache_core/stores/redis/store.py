@@ -227,8 +227,8 @@ class RedisStore(Store):
             ]
         if aside := sum(aside for _, aside in self._run_on(SHARDS, "count")):
             found += [
-                f"{aside:,} entries were set aside after a restart or failover. Repeat any recent "
-                "invalidations, then run `semcache restore`; or let them expire."
+                f"Entries were set aside after a restart or failover ({aside:,} of them). Repeat "
+                "any recent invalidations and run `semcache restore`, or let them expire."
             ]
         return found
 

@@ -18,6 +18,7 @@ from semcache_core.types import SetupError
 log = logging.getLogger("semcache")
 _APPLICATION_ID = int.from_bytes(b"SemC")
 _LOCK_SECONDS = 5  # requests stop waiting much sooner; an invalidation waits it out
+_MIGRATION_SECONDS = 60  # for another process's
 _LOG_BYTES = 4 << 20  # SQLite's own mark for a checkpoint
 _SETTINGS = (
     "synchronous = NORMAL",
@@ -173,7 +174,9 @@ def _create(db: sqlite3.Connection) -> None:
 def _migrate(db: sqlite3.Connection) -> None:
     """From format 1, in one transaction."""
     with db:
+        db.execute(f"PRAGMA busy_timeout = {_MIGRATION_SECONDS * 1000}")
         db.execute("BEGIN IMMEDIATE")
+        db.execute(f"PRAGMA busy_timeout = {_LOCK_SECONDS * 1000}")
         if _pragma(db, "user_version") != 1:  # another process was first
             return
         # Without `removals`, a process of the old version misses, and its invalidations raise.
