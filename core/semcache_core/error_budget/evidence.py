@@ -28,6 +28,7 @@ _LABELS, _MATCHES, _GROUPS = 3000, 500, 2000
 _ALARM_HALF_LIFE = 250  # labels
 _EVIDENCE_TAGS = tags({"semcache": "evidence"})
 _ALARM, _MOST_DOUBT = 6, 12
+_PROVEN, _SOME_DOUBT, _UNPROVEN = 3, 1, 5
 _NEW_IF_CHANGED = 0.5
 _NEW, _YOUNG = 3, 10  # times given
 _USUAL_SPREAD, _GENERIC_SPREAD, _PRIOR_QUESTIONS = 0.5, 0.64, 2
@@ -46,6 +47,7 @@ class Group(BaseModel):
     spread: float = _USUAL_SPREAD  # the mean distance between the questions that got it
     doubt: float = 0
     alarmed: bool = False
+    credit: float = 0  # the log odds that it is reliable, until it has proved so
 
     @property
     def new(self) -> bool:
@@ -55,6 +57,15 @@ class Group(BaseModel):
     def generic(self) -> bool:
         """Given to questions that have little in common, as "please contact support" is."""
         return self.spread > _GENERIC_SPREAD
+
+    @property
+    def proven(self) -> bool:
+        return self.credit >= _PROVEN
+
+    @property
+    def suspicion(self) -> float:
+        """Few reliable answers change, but many an answer varies from draw to draw all along."""
+        return self.doubt + _UNPROVEN * (not self.proven and self.doubt >= _SOME_DOUBT)
 
     def was_given(self, apart: float | None) -> None:
         self.given += 1
@@ -76,7 +87,10 @@ class Group(BaseModel):
         if wrong and new:
             ratio *= max(_NEW_IF_CHANGED / usually_new, 1)
         self.doubt = min(max(self.doubt + math.log(ratio), 0), _MOST_DOUBT)
-        first = self.doubt >= _ALARM and not self.alarmed
+        if not self.proven:
+            self.credit -= math.log(ratio)
+        # One that was never reliable has not changed, so it says nothing of the other answers.
+        first = self.doubt >= _ALARM and self.proven and not self.alarmed
         self.alarmed |= first
         return first
 
@@ -202,7 +216,7 @@ def learn(
 def _fitted(evidence: Evidence) -> Rule:
     groups = evidence.groups
     generic = frozenset(name for name, group in groups.items() if group.generic)
-    doubts = {name: round(group.doubt, 1) for name, group in groups.items() if group.doubt >= 1}
+    doubts = {name: round(group.suspicion, 1) for name, group in groups.items() if group.doubt >= 1}
     rule = Rule(labels=evidence.labelled, generic=generic, doubts=doubts)
     # Agreement on a generic answer proves nothing, and a changed answer is already held back.
     labels = [
