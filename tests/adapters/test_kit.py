@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from semcache_core import Request, Usage
+from semcache_core import Reply, Request, Usage
 from semcache_core.adapters import Exchange, call, run, usage_in
 from semcache_core.details import find_details
 from tests.adapters import released_calls
@@ -79,3 +79,17 @@ def test_tokens_are_counted_alike_in_every_dialect(raw):
 def test_entries_that_the_first_release_stored_still_hit(tmp_path):
     path = shutil.copy(Path(released_calls.__file__).with_name("released.sqlite"), tmp_path)
     assert list(released_calls.texts(path, QUESTION, "New.")) == ["From the release."] * 8
+
+
+@pytest.mark.parametrize(
+    ("answer", "reason"),
+    [
+        ({"text": "In settings.", "finish": "stop"}, None),
+        ({"text": "In", "finish": "length"}, "the answer was truncated"),
+        ({"text": "In settings."}, "the adapter could not read the answer (KeyError)"),
+    ],
+)
+def test_the_details_say_why_an_answer_was_not_stored(cache, answer, reason):
+    exchange = Toy(cache, QUESTION)
+    exchange.to_reply = lambda answer: (Reply(answer["text"]), [answer["finish"]])
+    assert run(exchange.answer(call(lambda: answer)))["semcache"]["not_stored_because"] == reason

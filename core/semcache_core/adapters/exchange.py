@@ -5,19 +5,20 @@ import re
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, AsyncExitStack, ExitStack, nullcontext, suppress
 from dataclasses import replace
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast, get_args
 
 from semcache_core._runtime.blocks import CallContext
 from semcache_core._runtime.steps import Steps, arun, call, run
 from semcache_core.cache import SemanticCache
 from semcache_core.details import details_of
-from semcache_core.policy.finishing import Reported
+from semcache_core.policy.finishing import Reported, reported_finish
 from semcache_core.request.pipeline import Lookup
-from semcache_core.types import Reply, Request, Result, SetupError
+from semcache_core.types import Finish, Reply, Request, Result, SetupError
 
 A = TypeVar("A")  # the framework's answer
 R = TypeVar("R")  # what its method returns
 C = TypeVar("C")  # one chunk of its stream
+_REPORTED = (*get_args(Finish), "unstated", None)  # any other reason is a provider's own word
 
 
 def core_of(cache: object) -> SemanticCache:
@@ -47,6 +48,7 @@ class Exchange(Generic[A]):
         self._path = cache.path
         self._lookup: Lookup | None = None
         self._hit: Lookup | None = None
+        self._unreadable: str | None = None
         self.request = Request("")
         # One dict for the whole call, so that a stream's early chunks learn how it ended.
         self.details = details_of(Result("miss", "the cache could not read the request"))
@@ -91,6 +93,8 @@ class Exchange(Generic[A]):
         if lookup:
             reply = self._reply(answer, streamed=streamed)
             self.details.update(details_of((yield from self._path.finish(lookup, reply))))
+            if self._unreadable and self.details["not_stored_because"]:
+                self.details["not_stored_because"] = self._unreadable
         with suppress(Exception):  # an answer that we cannot read is still the caller's
             self.mark(answer(), self.details)
 
@@ -202,8 +206,10 @@ class Exchange(Generic[A]):
         try:
             reply, reported = self.to_reply(answer())
             model = [self.request.endpoint, self.request.model]
-            finish = self._path.finishes.settle(model, reported, streamed=streamed)
-        except Exception:
+            words = [r if r in _REPORTED else reported_finish({"status": r}) for r in reported]
+            finish = self._path.finishes.settle(model, words, streamed=streamed)
+        except Exception as error:
+            self._unreadable = f"the adapter could not read the answer ({type(error).__name__})"
             return Reply(None, finish="other")
         return reply if reply.finish != "complete" else replace(reply, finish=finish)
 
