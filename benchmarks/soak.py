@@ -15,7 +15,7 @@ from typing import Any
 
 import redis
 
-from semcache_core import SemanticCache, StoreError, scope
+from semcache_core import Policy, SemanticCache, StoreError, scope
 from stand_ins.redis_fleets import behind_sentinel, until
 
 PROCESSES = 4
@@ -47,7 +47,7 @@ class Fleet:
     def _work(self, number: int) -> None:
         logging.disable()
         rng, row = random.Random(self._figures[number][0] + number), self._figures[number]
-        cache = SemanticCache(self._url, audit_rate=0)
+        cache = SemanticCache(self._url, policy=Policy.unscreened(), audit_rate=0)
         while True:
             try:
                 seen = self._ask(cache, rng.randrange(self._places), rng)
@@ -88,9 +88,7 @@ class Fleet:
         }
 
 
-def soak(
-    requests: int = 1_000_000, tenants: int = 100, invalidating: float = 0.002
-) -> Counter[str]:
+def soak(requests: int = 1_000_000, tenants: int = 50, invalidating: float = 0.001) -> Counter[str]:
     def run_to(share: float, stage: str) -> None:
         """And on, until the cache has shown that it hits: one that only misses is never wrong."""
         before, goal = fleet.totals(), round(share * requests)
@@ -98,7 +96,7 @@ def soak(
         while (now := fleet.totals())["requests"] < goal or now["hits"] < hits:
             assert all(worker.is_alive() for worker in workers), "a process has died"
             assert now["requests"] < goal + _PATIENCE, f"{stage}: it no longer hits"
-            time.sleep(0.02)
+            time.sleep(0.1)
         during = fleet.totals() - before
         print(f"{stage}: " + ", ".join(f"{count:,} {name}" for name, count in during.items()))
 

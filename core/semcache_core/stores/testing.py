@@ -101,6 +101,12 @@ class ExactStoreSuite:
         _put(store, _record("one", B, C))
         assert (store.remove([A]), store.count(), store.remove([C])) == (0, 1, 1)
 
+    def test_a_key_written_again_after_expiry_keeps_no_old_tags(self, store: Store) -> None:
+        _put(store, _record("one", A, expires_at=time.time() + 0.05))
+        time.sleep(0.1)
+        _put(store, _record("one", B))
+        assert (store.remove([A]), _present(store, "one")) == (0, ["one"])
+
     def test_a_removal_needs_all_its_tags_and_counts_only_entries(self, store: Store) -> None:
         _put(store, _record("both", A, B), _record("one", A), _record("note", A, B, kind="note"))
         assert store.remove([A, B]) == 1

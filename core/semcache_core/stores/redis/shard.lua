@@ -171,7 +171,8 @@ function jobs.write()
   if not block then call('HSET', state, 'run', own.run) end -- a full server refuses here
   call('DEL', record)
   if old then unlist(id_in(old)) end
-  local expiry = digits(now + given.life)
+  -- An amended record never moves back in the index, where a removal under way has passed.
+  local expiry = digits(math.max(now + given.life, ARGV[3] ~= '' and id_in(old):match('%d+') or 0))
   local id, kind = expiry .. ':' .. given.key, given.kind .. '@' .. (block and '' or own.epoch)
   unlist(id)
   labels[#labels + 1] = kind
@@ -190,6 +191,13 @@ function jobs.write()
   return 1
 end
 
+local function has_all(id, tags)
+  for _, tag in ipairs(tags) do
+    if not call('ZSCORE', index, tag .. ':' .. id) then return false end
+  end
+  return true
+end
+
 -- Takes searches, each of tags and of where it has got to. It reads only the rarest tag's members.
 -- Returns a page of ids, and the searches that are left.
 function jobs.find()
@@ -203,12 +211,7 @@ function jobs.find()
         end
       end
       for _, member in ipairs(members(search.prefix, search.after, room)) do
-        local id = id_in(member)
-        local selected = id
-        for _, tag in ipairs(search.tags) do
-          selected = selected and call('ZSCORE', index, tag .. ':' .. id) and id
-        end
-        ids[#ids + 1] = selected or nil
+        if has_all(id_in(member), search.tags) then ids[#ids + 1] = id_in(member) end
         search.after, room = member:sub(#search.prefix + 1), room - 1
       end
     end
@@ -225,20 +228,21 @@ function jobs.log()
   call('LTRIM', log, 0, given.remembered - 1)
 end
 
--- Deletes the records, or only the dead among them, and counts the entries. `ids` has each one's
--- id, by which the index still lists it after an eviction, or else its key.
+-- Deletes those of the records that are selected or dead, and counts the entries. `ids` has each
+-- one's id, by which the index may still list it after an eviction, or else its key.
 function jobs.delete()
   even_if_full()
   local removed = 0
   for i = 5, #KEYS do
     local mark, id = mark_of(KEYS[i]), given.ids[i - 4]
-    local kept = given.only_dead and is_live(mark, 0)
+    local kept = is_live(mark, 0) and id_in(mark)
+    for _, tags in ipairs(given.selections) do kept = kept and not has_all(kept, tags) and kept end
     if not kept then
       if is_live(mark, floor) and mark:match('^entry') then removed = removed + 1 end
       call('DEL', KEYS[i])
       if mark then unlist(id_in(mark)) end
     end
-    if not (kept and id_in(mark) == id) then unlist(id) end
+    if id ~= kept then unlist(id) end
   end
   expire_index_with_its_records()
   return removed
@@ -273,6 +277,12 @@ function jobs.restore()
   even_if_full()
   call('HSET', state, 'floor', 0)
   return entries(0, floor - 1)
+end
+
+-- KEYS: the counts of one period.
+function jobs.add_counts()
+  for name, amount in pairs(given.amounts) do call('HINCRBYFLOAT', KEYS[5], name, amount) end
+  if given.life then call('PEXPIRE', KEYS[5], given.life) end
 end
 
 -- KEYS: the claim. Returns who holds it.

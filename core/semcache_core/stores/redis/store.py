@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import cycle
-from operator import itemgetter
 from typing import Any
 
 import redis
@@ -40,9 +39,8 @@ from semcache_core.stores.redis.shards import SHARDS, Job, Shards, grouped, page
 from semcache_core.types import SetupError
 
 log = logging.getLogger("semcache")
-_shard_of = itemgetter(0)
 _TIDY_EVERY, _TIDY_SAMPLE = 32, 128  # so at most about a quarter of an index is of evicted records
-_MOST_PROPOSED, _DELETED_AT_ONCE = 1000, 50
+_MOST_PROPOSED, _DELETED_AT_ONCE, _SELECTED_AT_ONCE = 1000, 50, 50
 _NO_SEARCH = (
     "This Redis has no vector search. Run Redis 8 or Redis Stack, for example "
     '`docker run -p 6379:6379 redis:8`, or use a file: SemanticCache("answers.db"). '
@@ -117,7 +115,7 @@ class RedisStore(Store):
     ) -> Iterator[Record]:
         met: set[str] = set()  # a record that is written again moves in the index
         for found in self._find(SHARDS, [tags], kind):
-            for shard, ids in found.items():
+            for shard, ids in grouped(found, _shard_of).items():
                 job = Job(shard, "fetch", {"set_aside": set_aside}, self._record_keys(ids))
                 for id_, labels, flat in self._shards.run(job):
                     fields = dict(zip(flat[::2], flat[1::2], strict=True))
@@ -135,18 +133,14 @@ class RedisStore(Store):
     def remove(self, *selections: Collection[str], keys: Collection[str] = ()) -> int:
         logged = [",".join(tags) for tags in selections[-REMOVALS_REMEMBERED:]] or ["nothing"]
         given = {"selections": logged, "remembered": REMOVALS_REMEMBERED}
-        named, removed = grouped(keys, _shard_of), []
+        removed: list[int] = []
 
         def remove(shards: list[str]) -> None:
             server = Server(self._shards.node(shards[0]))
             self._run_on(shards, "log", {**given, "durable": server.durable})
-            for page in paged(selections):
-                pages = 2
-                while pages > 1:  # between two pages, a record may be rewritten to an earlier one
-                    deleted = [self._delete(found) for found in self._find(shards, page)]
-                    removed.extend(deleted)
-                    pages = len(deleted) if any(deleted) else 0
-            removed.append(self._delete({shard: named.get(shard, []) for shard in shards}))
+            for page in paged(map(list, selections), _SELECTED_AT_ONCE):
+                removed.extend(self._delete(ids, page) for ids in self._find(shards, page))
+            removed.append(self._delete([key for key in keys if key[0] in shards], [[]]))
             server.confirm(self._shards.key(shards[0], "format"), FORMAT, on_disk=True)
 
         self._on_every_server(remove)
@@ -181,12 +175,9 @@ class RedisStore(Store):
     ) -> None:
         if not period:  # counts come with any traffic, even if nothing is stored
             self._tidy([next(self._turns)])
-        together, key = self._shards.client.pipeline(), self._counts_key(period)
-        for name, amount in amounts.items():
-            together.hincrbyfloat(key, name, amount)
-        if expires_at is not None:
-            together.pexpire(key, math.ceil((expires_at - self._clock()) * 1000))
-        together.execute()
+        life = expires_at is not None and math.ceil((expires_at - self._clock()) * 1000)
+        given = {"amounts": {name: repr(float(n)) for name, n in amounts.items()}, "life": life}
+        self._shards.run(Job("0", "add_counts", given, [self._counts_key(period)]))
 
     def counts(self, periods: Collection[str] = ("",)) -> dict[str, float]:
         keys = [*map(self._counts_key, periods), *[self._old_counts_key] * ("" in periods)]
@@ -207,8 +198,7 @@ class RedisStore(Store):
         client = self._shards.client
         # A record whose index was evicted is never served, but no removal finds it.
         pattern = f"{literal(self._namespace)}:records:{{?}}:*"
-        for page in paged(_key_in(text(key)) for key in client.scan_iter(pattern, count=5000)):
-            self._delete(grouped(page, _shard_of), only_dead=True)
+        self._delete(_key_in(text(key)) for key in client.scan_iter(pattern, count=5000))
         nodes = (
             map(client.get_redis_connection, client.get_nodes())
             if self._shards.clustered
@@ -282,35 +272,32 @@ class RedisStore(Store):
 
     def _find(
         self, shards: Iterable[str], selections: Sequence[Collection[str]], kind: Kind | None = None
-    ) -> Iterator[dict[str, list[str]]]:
-        """Pages of the selected records' ids, by shard."""
+    ) -> Iterator[list[str]]:
+        """Pages of the selected records' ids."""
         left = {shard: [{"tags": list(tags)} for tags in selections] for shard in shards}
         while left:
             jobs = [
                 Job(s, "find", {"searches": own, "kind": kind or False}) for s, own in left.items()
             ]
             replies = dict(zip(left, self._shards.run_all(jobs), strict=True))
-            yield {shard: list(map(text, ids)) for shard, (ids, _) in replies.items() if ids}
+            yield [text(id_) for ids, _ in replies.values() for id_ in ids]
             left = {s: own for s, (_, rest) in replies.items() if (own := json.loads(rest))}
 
-    def _delete(self, ids: Mapping[str, list[str]], *, only_dead: bool = False) -> int:
-        """A few at a time, since taking vectors out of an index holds up the server."""
+    def _delete(self, ids: Iterable[str], selections: Sequence[list[str]] = ()) -> int:
+        """Those that are selected or dead. Few at a time, since each vector holds up the server."""
         removed = 0
-        for page in paged((id_ for own in ids.values() for id_ in own), _DELETED_AT_ONCE):
+        for page in paged(ids, _DELETED_AT_ONCE):
             jobs = [
-                Job(shard, "delete", {"ids": own, "only_dead": only_dead}, self._record_keys(own))
-                for shard, own in grouped(page, lambda id_: _key_in(id_)[0]).items()
+                Job(shard, "delete", {"ids": own, "selections": selections}, self._record_keys(own))
+                for shard, own in grouped(page, _shard_of).items()
             ]
             removed += sum(self._shards.run_all(jobs))
         return removed
 
     def _tidy(self, shards: Collection[str]) -> None:
         """Take expired and evicted records out of the index."""
-        suspects = self._run_on(shards, "suspects", {"sample": _TIDY_SAMPLE})
-        found = zip(shards, suspects, strict=True)
-        self._delete(
-            {shard: list(set(map(text, ids))) for shard, ids in found if ids}, only_dead=True
-        )
+        for ids in self._run_on(shards, "suspects", {"sample": _TIDY_SAMPLE}):
+            self._delete(set(map(text, ids)))
 
     def _check_namespace(self) -> None:
         client = self._shards.client
@@ -323,6 +310,10 @@ class RedisStore(Store):
             raise SetupError(
                 f"No cache uses the namespace {self._namespace}. There are: {', '.join(used)}."
             )
+
+
+def _shard_of(id_or_key: str) -> str:
+    return _key_in(id_or_key)[0]
 
 
 def _key_in(id_: str) -> str:
