@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ from safetensors.numpy import load_file
 
 from semcache_core import Policy
 from semcache_core._runtime.vectors import distance
-from semcache_core.matching.models.defaults import default_embedder
+from semcache_core.matching.models.defaults import default_embedder, usable_cores
 from semcache_core.matching.models.encoders import Deberta
 from semcache_core.matching.models.files import DEBERTA, VERIFIER_TUNING
 
@@ -32,3 +33,21 @@ def test_a_pair_too_long_to_verify_is_a_miss(make):
     cache, question = make(policy=Policy.unscreened()), "Why " + "qz xj " * 70
     cache.store(question + "big", "yes")
     assert cache.lookup(question + "big").hit and not cache.lookup(question + "large").hit
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 8),
+        ({"cpu.max": "max 100000"}, 8),
+        ({"cpu.max": "150000 100000"}, 2),
+        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
+    ],
+)
+def test_workers_follow_the_affinity_and_the_container_limit(tmp_path, monkeypatch, files, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(8), raising=False)
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text + "\n", encoding="ascii")
+    assert usable_cores(tmp_path) == cores

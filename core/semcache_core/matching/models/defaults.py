@@ -1,9 +1,11 @@
 """Loads each default model once per process, or warns once that it cannot be had."""
 
+import math
 import os
 import threading
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import TypeVar
@@ -20,7 +22,8 @@ from semcache_core.types import SetupError
 
 T = TypeVar("T")
 FAR = 0.45
-_CORES = min(os.cpu_count() or 1, 4)  # each run of a model takes one
+_MOST_WORKERS = 4
+_CPU_QUOTAS = [["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]]  # cgroup 2, and 1
 _loading = threading.RLock()
 at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
 
@@ -41,10 +44,32 @@ def default_judge(folder: Path | None) -> Agreement | None:
         return _loaded(_judge, folder, DEBERTA.repo) if default_verifier(folder) else None
 
 
+def default_tuning(load: Callable[[Path | None], T], folder: Path | None) -> T | None:
+    """What `load` builds on the verifier's checkpoint, with a tuning of its own."""
+    with _loading:
+        return _loaded(load, folder, DEBERTA.repo) if default_embedder(folder) else None
+
+
+def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The cores that this process may run on, or fewer if its container has a CPU limit."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    for files in _CPU_QUOTAS:
+        with suppress(OSError, ValueError):  # no limit is "max" or -1
+            quota, period = (int(n) for file in files for n in (cgroup / file).read_bytes().split())
+            cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
+    return cores
+
+
+def model_pool(name: str) -> WorkerPool:
+    """Each run of a model takes one core."""
+    return WorkerPool(name, min(usable_cores(), _MOST_WORKERS), local_model=True)
+
+
 def _embedder(folder: Path | None) -> Embedder:
     model = MiniLM(MINILM.locate(folder))
     embedder = Embedder(model, name=model.name)
-    embedder.far, embedder.pool = FAR, WorkerPool("embedder", _CORES, local_model=True)
+    embedder.far, embedder.pool = FAR, model_pool("embedder")
     embedder("The first run is the slow one.")
     return embedder
 
@@ -54,9 +79,7 @@ def _verifier(folder: Path | None) -> Verifier:
     assert embedder
     model = Sameness(DEBERTA.locate(folder), embedder)
     # A retriever and then its model call ask about the same pair.
-    return Verifier(
-        model.name, lru_cache(4096)(model), WorkerPool("verifier", _CORES, local_model=True)
-    )
+    return Verifier(model.name, lru_cache(4096)(model), model_pool("verifier"))
 
 
 def _judge(folder: Path | None) -> Agreement:
