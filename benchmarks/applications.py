@@ -167,7 +167,7 @@ ADVICE = {
 }
 
 
-def traffic_of(data: Path, customers: int) -> dict[str, Traffic]:
+def traffic_of(data: Path, most: int) -> dict[str, Traffic]:
     """Nothing here was fitted on, and only the notebook's second run repeats a row."""
     banking = _shuffled(datasets.banking77(data, "test"))
     written = datasets.json_rows(datasets.HELD_OUT / "banking77-answers.jsonl")
@@ -179,17 +179,18 @@ def traffic_of(data: Path, customers: int) -> dict[str, Traffic]:
     covid = {text: Labelled(text, a.strip()) for a, b, _ in pairs for text in (a, b)}
 
     databases = sorted(datasets.spider(data, fitted=False).items())[::8]
-    spider = _shuffled([row for _, rows in databases for row in rows])
+    spider = _shuffled([row for _, rows in databases for row in rows])[:most]
     sql = {label: label.partition(": ")[2] for _, label in spider}
     results = {label: [f"The query gives {zlib.crc32(sql[label].encode())}."] for label in sql}
 
     insurance = datasets.dstc11(data, fitted=False)["insurance"]
-    messages = [row for row in insurance if not datasets.in_fitted_part(row.text, 40)][:250]
+    messages = [row for row in insurance if not datasets.in_fitted_part(row.text, 40)]
+    messages = messages[: most // 4]
     return {
-        "support_chat": Traffic(banking[:customers], articles),
-        "rag_chain": Traffic(_shuffled(list(covid.values())), faq),
+        "support_chat": Traffic(banking[:most], articles),
+        "rag_chain": Traffic(_shuffled(list(covid.values()))[:most], faq),
         "langgraph_agent": Traffic(
-            banking[-customers // 2 :],
+            banking[-most // 2 :],
             articles,
             lambda label: ("search_help_centre", {"query": label.replace("_", " ")}),
         ),
@@ -233,7 +234,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that docs/benchmarks.md describes")
     parser.add_argument("--only", choices=[app.__name__ for app in APPLICATIONS])
-    parser.add_argument("--questions", type=int, default=1000, help="for the chat, up to 3080")
+    parser.add_argument("--questions", type=int, default=1000, help="the most for one application")
     parser.add_argument("--no-peers", action="store_true", help="run only SemCache")
     parser.add_argument("--patient", action="store_true", help="no lookup times out under load")
     parser.add_argument("--reasons", action="store_true", help="say why SemCache missed")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, Literal
 
 from langchain_core.caches import BaseCache
 from langchain_core.callbacks import BaseCallbackHandler
@@ -15,15 +15,15 @@ from langchain_core.outputs import ChatGeneration, Generation
 from langchain_core.runnables import Runnable, RunnableConfig
 
 from langchain_semcache import generations
-from langchain_semcache.exchange import ModelExchange, serialized_request
+from langchain_semcache.exchange import ModelExchange, configured, serialized_request
 from langchain_semcache.model import call_of
-from langchain_semcache.runs import Call, current_call, runs
+from langchain_semcache.runs import Call, current_call, enclosing_configs, runs
 from semcache_core import Request, Result, SemanticCache, SetupError, Stats
 from semcache_core.adapters import Steps, arun, call, current_task, details_of, run
 from semcache_core.stores import Location
 
 # LangChain ends a model's string with the call's sorted arguments, and `stop` is always there.
-_MADE_BY_LANGCHAIN = re.compile(r"\('stop', (?:None|\[)")
+_MADE_BY_LANGCHAIN = re.compile(r"\('stop', ")
 _TEMPERATURE = re.compile(r"""["']temperature["'][:,] (\d+(?:\.\d+)?)""")
 
 
@@ -64,26 +64,30 @@ class SemCache(BaseCache):
     async def ainvalidate(self, **conditions: Any) -> int:
         return await self.core.ainvalidate(**conditions)
 
-    def stats(self) -> Stats:
-        return self.core.stats()
+    def stats(self, last: Literal["hour", "day", "week"] | None = None) -> Stats:
+        return self.core.stats(last)
 
     def explain(
         self,
-        model: Runnable[Any, Any] | str | Request,
+        question: Runnable[Any, Any] | LanguageModelInput | Request | None = None,
         messages: LanguageModelInput | None = None,
         config: RunnableConfig | None = None,
+        *,
+        model: Runnable[Any, Any] | None = None,
         **arguments: Any,
     ) -> Result:
-        """What the cache would do with `model.invoke(messages, config, **arguments)`, and why.
+        """What the cache would do, and why. The model is not called, and nothing is recorded.
 
-        The model is not called and nothing is recorded. A question alone is explained as
-        `SemanticCache.explain` does it.
+        `explain(model, messages, config)` is about `model.invoke(messages, config)`, and so is
+        `explain(messages, model=model)`. A question alone goes to `SemanticCache.explain`.
         """
-        if isinstance(model, str | Request) and messages is None:
-            return self.core.explain(model, **arguments)
-        if not isinstance(model, Runnable) or messages is None:
+        asked: Any = messages or question
+        model = question if isinstance(question, Runnable) else model
+        if model is None and isinstance(question, str | Request) and messages is None:
+            return self.core.explain(question, **arguments)
+        if model is None or isinstance(asked, Runnable | Request | None):
             raise SetupError("explain() takes a model and then its messages, or a question alone.")
-        exchange = ModelExchange(self.core, call_of(model, messages, config, arguments))
+        exchange = ModelExchange(self.core, call_of(model, asked, config, arguments))
         return self.core.explain(run(exchange.describe()))
 
     def _lookup(self, prompt: str, llm_string: str) -> Steps[list[Generation] | None]:
@@ -113,7 +117,7 @@ class SemCache(BaseCache):
     def _direct_lookup(self, prompt: str, llm_string: str) -> Steps[list[Generation] | None]:
         restore = partial(generations.restore, chat=False, parse_as=None)
         result = yield from self.core.path.lookup(
-            _direct_request(prompt, llm_string), restore=restore
+            _direct_request(self.core, prompt, llm_string), restore=restore
         )
         for generation in result.answer or ():
             if isinstance(generation, ChatGeneration):  # plain ones must come back equal
@@ -124,11 +128,10 @@ class SemCache(BaseCache):
         self, prompt: str, llm_string: str, answers: Sequence[Generation]
     ) -> Steps[None]:
         reply, reported = generations.to_reply(answers, None)
-        finish = self.core.path.finishes.settle(
-            llm_string, reported, streamed=True
-        )  # for all we know
+        # For all we know, it was streamed.
+        finish = self.core.path.finishes.settle(llm_string, reported, streamed=True)
         yield from self.core.path.store(
-            _direct_request(prompt, llm_string), replace(reply, finish=finish)
+            _direct_request(self.core, prompt, llm_string), replace(reply, finish=finish)
         )
 
 
@@ -166,7 +169,7 @@ class _Misses(BaseCallbackHandler):
             self.waiting.pop().abandon()
 
 
-def _direct_request(prompt: str, llm_string: str) -> Request:
+def _direct_request(cache: SemanticCache, prompt: str, llm_string: str) -> Request:
     """With no model in sight, its string is its identity, and other text is not a question."""
     if _MADE_BY_LANGCHAIN.search(llm_string) or runs.in_chat_call():
         _warn_of_hidden_model()
@@ -174,7 +177,8 @@ def _direct_request(prompt: str, llm_string: str) -> Request:
     request = serialized_request(prompt) or Request(prompt, continuation=True)
     temperatures = map(float, _TEMPERATURE.findall(llm_string))
     parameters = {**request.parameters, "temperature": max(temperatures, default=None)}
-    return replace(request, endpoint=llm_string, parameters=parameters)
+    request = replace(request, endpoint=llm_string, parameters=parameters)
+    return configured(request, cache, enclosing_configs())
 
 
 @lru_cache(1)

@@ -36,12 +36,14 @@ def identified(
         None if reported else own_name(model),
         *connection.facts,
     ]
-    given = {key: value for key, value in arguments.items() if value is not None}
-    if not openai:  # other integrations may ignore either of the two, so a clash keeps both
-        endpoint += [(key, settings[key]) for key in sorted(given) if key in settings]
     if _default_is_hot(model, settings.get("temperature")):
         settings["default_temperature"] = settings.pop("temperature")
     extra = settings.pop("model_kwargs", None) or {}
+    # A `stop` of None is always there. Any other None unsets the model's own value.
+    given = {key: value for key, value in arguments.items() if key != "stop" or value is not None}
+    if not openai:  # other integrations differ on which of them wins, so a clash keeps all
+        clashes = (settings.keys() & {*extra, *given}) | (extra.keys() & given.keys())
+        endpoint += [(key, settings.get(key), extra.get(key)) for key in sorted(clashes)]
     parameters = {**settings, **extra, **given, **request.parameters}
     named = next(filter(None, map(parameters.get, ("model", "model_name", "model_id"))), None)
     return replace(

@@ -303,5 +303,6 @@ def test_explain_takes_a_string_llm_or_a_question_but_no_chain(chat, api, core):
         llm.invoke(QUESTION)
         core.store(OTHER, "Lima.")
         assert cache.explain(llm, QUESTION).hit and cache.explain(OTHER).hit
+        assert cache.explain(QUESTION, model=llm).hit
     with pytest.raises(SetupError, match="not a chain"):
         cache.explain(RunnableLambda(str) | chat(), QUESTION)

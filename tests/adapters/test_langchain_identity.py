@@ -110,6 +110,7 @@ def integrations(url):
         *singly(aws_access_key_id="other", aws_session_token="b", service_tier="flex"),
         *each("client", boto(url, "a"), boto(url, "b"), boto(f"{url}/other", "b")),
     ]
+    clashing = [{"temperature": t, "model_kwargs": {"temperature": 0.2}} for t in (0.3, 0.4)]
     guardrail = {"guardrailIdentifier": "g", "guardrailVersion": "1"}
     google = [
         *singly(temperature=0.1, top_p=0.5, top_k=2, max_output_tokens=7, thinking_budget=9),
@@ -191,7 +192,7 @@ def integrations(url):
         ),
         ChatBedrock: (
             aws,
-            [*bedrock, *singly(guardrails=guardrail, model_kwargs={"top_k": 2})],
+            [*bedrock, *singly(guardrails=guardrail, model_kwargs={"top_k": 2}), *clashing],
             sampling,
         ),
         ChatOllama: (on_ollama, [*ollama, {"logprobs": True}], [*ollama_calls, {"tools": [TOOL]}]),
@@ -379,6 +380,11 @@ def test_rotating_aws_credentials_count_by_role_and_are_not_fetched_for_a_hit(pr
 
     assert [ask(arn) for arn in "aba"] == [f"Answer number {n}." for n in (1, 2, 1)]
     assert fetched == ["a", "b"]
+
+
+def test_an_argument_of_none_unsets_the_models_own_value(provider, core):
+    model = plain(ChatOpenAI, provider, seed=3)
+    assert model.invoke(QUESTION).text != model.invoke(QUESTION, seed=None).text
 
 
 def test_bedrock_api_keys_count(provider, monkeypatch):
