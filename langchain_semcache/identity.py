@@ -30,7 +30,7 @@ def identified(
     settings = settings_of(model, reported, _inner)
     openai = _openai_address(model)
     connection = yield from connection_of(model, settings | openai)
-    endpoint = [
+    endpoint: list[object] = [
         *(type(model).__module__, type(model).__qualname__),
         *([[*openai.values(), {}, None]] * 2 if openai else []),  # as stored entries have it
         None if reported else own_name(model),
