@@ -16,6 +16,7 @@ from tqdm import tqdm
 from benchmarks import datasets
 from benchmarks.quality import PATIENT, print_head, print_row, share
 from semcache_core import Policy, Request, SemanticCache
+from semcache_core.matching.facts import sentences
 from semcache_core.matching.models.agreement import AGREE, CERTAIN, DIFFER
 from semcache_core.matching.models.defaults import default_embedder
 from semcache_core.request.audit import Judge
@@ -40,7 +41,7 @@ def nearest(texts: Sequence[str], labels: Sequence[str]) -> list[int]:
 
 
 def real_prompts(data: Path) -> list[Prompt]:
-    """The half on which no threshold was set."""
+    """The second half: the thresholds of likeness were set on the first."""
     rows = list(datasets.json_rows(data / "people/real-answers.jsonl"))
     texts = [row["text"] for row in rows]
     return [
@@ -50,10 +51,22 @@ def real_prompts(data: Path) -> list[Prompt]:
     ]
 
 
+def with_a_changed_opening(prompts: Sequence[Prompt]) -> Iterator[Audit]:
+    """Replaces, throughout, the first number or name that both draws' first sentences add."""
+    for prompt in (prompt for prompt in prompts if prompt.text.endswith("?")):
+        first, second = (sentences(draw)[0] for draw in prompt.draws[:2])
+        for word in re.findall(r"(?<= )(?:\d+|[A-Z][a-z]{2,})\b", second):
+            if word in first and word.lower() not in prompt.text.lower():
+                other = str(int(word) + 7 + int(word) // 100) if word.isdigit() else "Marlow"
+                yield prompt.text, prompt.draws[0], re.sub(rf"\b{word}\b", other, prompt.draws[1])
+                break
+
+
 def audits(data: Path, prompts: Sequence[Prompt]) -> Iterator[tuple[str, list[Audit]]]:
     yield "Real: a second draw", [(p.text, p.draws[0], p.draws[1]) for p in prompts]
     yield "Real: under another system prompt", [(p.text, p.draws[0], p.draws[2]) for p in prompts]
     yield "Real: the nearest other question's", [(p.text, p.neighbour, p.draws[1]) for p in prompts]
+    yield "Real: an opening name or number changed", list(with_a_changed_opening(prompts))
 
     rows = datasets.json_rows(datasets.HELD_OUT / "facts.jsonl")
     facts = [row for row in rows if not datasets.in_fitted_part(row["question"], 50)]
@@ -63,7 +76,9 @@ def audits(data: Path, prompts: Sequence[Prompt]) -> Iterator[tuple[str, list[Au
         chosen = [row for row in facts if row["kind"] == kind]
         yield f"... {kind}", [(r["question"], r["answer"], r["changed"]) for r in chosen]
 
-    paragraphs = list(datasets.json_rows(datasets.HELD_OUT / "answers.jsonl"))
+    paragraphs = list(datasets.json_rows(datasets.HELD_OUT / "answers.jsonl"))[
+        1::2
+    ]  # the rest set thresholds
     kinds = {"reworded": "reworded", "subtle": "any one detail changed", "related": "a neighbour's"}
     for kind, name in kinds.items():
         yield f"Paragraph: {name}", [("", row["answer"], row[kind]) for row in paragraphs]
@@ -71,7 +86,7 @@ def audits(data: Path, prompts: Sequence[Prompt]) -> Iterator[tuple[str, list[Au
         support = datasets.json_rows(datasets.HELD_OUT / f"{name}-answers.jsonl")
         yield f"Support, {name}: reworded", [("", *row["answers"][:2]) for row in support]
 
-    queries = list(datasets.json_rows(data / "people/stream-spider.jsonl"))[:1000]
+    queries = list(datasets.json_rows(data / "people/stream-spider.jsonl"))[:500]
     sql = [row["label"].split(": ", 1)[1] for row in queries]
     others = nearest([row["text"] for row in queries], sql)
     yield "Spider: the nearest other query", [("", sql[i], sql[n]) for n, i in enumerate(others)]

@@ -20,6 +20,11 @@ _POLAR = re.compile(
     r"(?:(?<=[.!])|\s*(?:[,.!:;—-]|$))",
     re.IGNORECASE,
 )
+_REFUSAL = re.compile(
+    r"(?:(?:I'm )?sorry, (?:but )?)?"
+    r"I(?: can'?(?:no)?t| won't|'m not going to) (?:help|assist|provide|answer)",
+    re.IGNORECASE,
+)
 _NAME = re.compile(r"\b[A-Z]\w*")
 _TOKEN = re.compile(r"\d+:\d\d|(?<![\w.])-?\d+(?:\.\d+)*|°[cf]|[^\W\d_]+\d*|[%$£€¥₹]")
 _DAYS = {"second": 1 / 86400, "minute": 1 / 1440, "hour": 1 / 24, "day": 1, "week": 7}
@@ -59,7 +64,7 @@ def changed_values(parts: tuple[str, str], wholes: tuple[str, str], question: st
     ours, theirs = (
         {value.kind for value in _values(part) if not any(_same(value, v) for v in elsewhere)}
         for part, other in zip(parts, reversed(wholes), strict=True)
-        for elsewhere in [_values(other) | _values(question)]
+        for elsewhere in [_values(other) + _values(question)]
     )
     return ours & theirs
 
@@ -85,27 +90,47 @@ def swapped(a: str, b: str) -> bool:
     return bool(ours and theirs) and (alike or max(len(ours), len(theirs)) <= 2)
 
 
-def share_a_value(a: str, b: str, question: str) -> bool:
-    return any(_same(one, other) for one in _values(a) - _values(question) for other in _values(b))
+def refuses(text: str) -> bool:
+    return bool(_REFUSAL.match(text))
 
 
-def _values(text: str) -> set[Value]:
+def share_a_fact(a: str, b: str, question: str) -> bool:
+    """Whether both give a value or a name that the question does not."""
+    ours, theirs = (stems(" ".join(_NAME.findall(text, 1))) - stems(question) for text in (a, b))
+    values = [value for value in _values(a) if value not in _values(question)]
+    return bool(ours & theirs) or any(_same(one, other) for one in values for other in _values(b))
+
+
+def opens_with_value(text: str, terse: str) -> bool:
+    """Whether a bare value, such as "$8", is the first that a fuller answer gives."""
+    bare = len(terse.split()) <= 2 and len(_values(terse)) == 1
+    return bare and negated(text) == negated(terse) and same_first_value(text, terse, "")
+
+
+def same_first_value(a: str, b: str, question: str) -> bool:
+    """A date counts whole. What follows the first value is a side detail."""
+    ours, theirs = ([v for v in _values(text) if v not in _values(question)] for text in (a, b))
+    count = 3 if {"month", "weekday"} & {value.kind for value in ours[:2]} else 1
+    return bool(ours) and all(any(_same(v, w) for w in theirs[:count]) for v in ours[:count])
+
+
+def _values(text: str) -> list[Value]:
     text = re.sub(r"(?<=\d),(?=\d{3}\b)|\bdegrees? ", "", text.lower())
     text = re.sub(r"\b([ap])\.m\.", r"\1m", text)
     text = re.sub(r"\b(?:business|working|calendar) |(?<=\d)(?:st|nd|rd|th)\b", "", text)
     text = re.sub(r"\b(?:an?|one)[ -](?=(?:minute|hour|day|week|month|year)\b)", "1 ", text)
     text = re.sub(r"\b(?:half|quarters?(?: of)?) 1 \w+|\S+ and a half", "", text)  # too hard
     words = ["", *_TOKEN.findall(text), "", ""]
-    found = set()
+    found = []
     for before, word, after, then in zip(words, words[1:], words[2:], words[3:], strict=False):
         if name := known.DATES.get(word):
-            found.add(Value("weekday" if name.endswith("day") else "month", name, name))
+            found.append(Value("weekday" if name.endswith("day") else "month", name, name))
         elif word not in (*_SELDOM_COUNT, *_SCALES):
             digits = known.NUMBERS.get(word, word)
             if re.match(r"-?\d", digits):
                 unit = then if after in _SCALES else after
                 unit = before if before in tuple("$£€¥₹") else unit
-                found.add(_value(digits, _SCALES.get(after, 1), _UNITS.get(unit)))
+                found.append(_value(digits, _SCALES.get(after, 1), _UNITS.get(unit)))
     return found
 
 

@@ -7,7 +7,7 @@ the same. It asks that they are about the same thing, and agree on the fact that
 import math
 import re
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 
@@ -22,17 +22,19 @@ from semcache_core.matching.models.files import JUDGE_TUNING
 AGREE, DIFFER, CERTAIN = 1.0, -1.0, -6.0
 _SAME, _UNSURE, _WRONG = 6.0, 0.0, -3.0
 READ_TOKENS = 127  # of each text, by the cross-encoders
-_TERSE, _BRIEF, _SHORT, _PASSAGE = 6, 25, 110, 130  # words
-_MOST_PASSAGES, _MOST_SENTENCES, _MOST_FIELDS = 4, 8, 40
+_TERSE, _BRIEF, _SHORT, _PARAGRAPH, _PASSAGE = 6, 25, 60, 160, 130  # words
+_MOST_PASSAGES, _MOST_SENTENCES, _MOST_FIELDS = 4, 10, 40
+_UNRELATED, _ALIKE = -7, 3  # likeness
+_NOT_REWORDED = -2.5  # the tuned model's log odds
 _VARYING_FIELD = re.compile(r"confidence|score|probability|reason|explanation|rationale|^id$")
 _CONCLUSION = re.compile(r"(?:so|therefore|thus|hence)\b|the (?:final )?answer is", re.IGNORECASE)
 _ASKS_FOR_A_VALUE = re.compile(
-    r"\b(?:when|how (?!do|can|to|would|should|is|are|could)\w+|what(?:'s| is| are| was| were)"
+    r"\b(?:when|how (?!do|can|to|would|should|is|are|could)\w+|what(?:'s| is| was) (?:the|\d)"
     r"|(?:what|which) (?:year|date|day|time|month|percent\w*)|calculate|solve)\b|\d ?[-+*/x] ?\d",
     re.IGNORECASE,
 )
 _ASKS_FOR_A_FACT = re.compile(
-    r"\b(?:who|which|where|what(?! do you| can| should))\b"
+    r"\b(?:who|which|where|what(?! do you| can| should| is| are))\b"
     r"|(?:^|[.,] )(?:is|are|was|were|do|does|did|has|can(?! you)|will|should)\b",
     re.IGNORECASE,
 )
@@ -89,22 +91,23 @@ class Agreement:
         fewest, most = sorted(map(_words, (first, second)))
         if not (ours and theirs) and most <= 2 * fewest:
             return _SAME
-        short = ours and theirs and (most <= _SHORT or _words(ours + theirs) <= most / 3)
-        rests, brief = (
-            (" ".join(ours), " ".join(theirs)),
-            max(map(_words, (ours, theirs))) <= _BRIEF,
-        )
-        changed = facts.changed_values(rests, (a, b), question) if short else set()
-        if changed - {"number"} or (changed and brief):
+        if facts.refuses(a) and facts.refuses(b):
+            return _UNSURE
+        rests, left = (" ".join(ours), " ".join(theirs)), max(map(_words, (ours, theirs)))
+        comparable = ours and theirs and (most <= _PARAGRAPH or left <= most / 6)
+        changed = bool(comparable) and facts.changed_values(rests, (a, b), question)
+        if changed and (left <= _BRIEF or (most <= _SHORT and changed != {"number"})):
             return CERTAIN if most <= _BRIEF else _WRONG
         if fewest <= _TERSE and (score := self._terse(a, b, question)) is not None:
             return score
         likeness = self._likeness(a, b, question)
-        if short and (likeness < 3 or brief or facts.swapped(*rests)):
-            return self._short(ours, theirs, question, likeness)
-        if likeness >= DIFFER and self._open_differently(a, b, question):
+        if comparable and (likeness < _ALIKE or left <= _BRIEF or facts.swapped(*rests)):
+            score = self._close_reading(ours, theirs, question, likeness, changed=bool(changed))
+        else:
+            score = _scaled(likeness)
+        if score >= DIFFER and most > _BRIEF and self._open_differently(a, b, question):
             return _WRONG
-        return likeness
+        return score
 
     def _likeness(self, a: str, b: str, question: str) -> float:
         """Near in meaning, near in words, and as near to the question as each other."""
@@ -120,6 +123,8 @@ class Agreement:
         """One answer has a few words, which mean little without the question."""
         short, long = sorted([a, b], key=len)
         opening = " ".join(_opening(long))
+        if facts.opens_with_value(opening, short):
+            return _SAME
         contradiction = self._mutual(f"{question} {short}", f"{question} {opening}")
         if contradiction > 1.5:
             return CERTAIN if contradiction > 4.5 else _WRONG
@@ -132,49 +137,74 @@ class Agreement:
             return _SAME if facts.negated(short) == facts.negated(opening) else _UNSURE
         return None
 
-    def _short(self, a: list[str], b: list[str], question: str, likeness: float) -> float:
+    def _close_reading(
+        self, a: list[str], b: list[str], question: str, likeness: float, *, changed: bool
+    ) -> float:
         """Rewordings of a short answer lie as far apart as answers to related questions do.
 
         The tuned model tells those apart. It rejects any other choice of details, though, so its
         "no" only adds to the other evidence.
         """
-        ours, theirs = " ".join(a), " ".join(b)
+        ours, theirs, most = " ".join(a), " ".join(b), max(_words(a), _words(b))
         reworded = same_odds(self._read(self._tuned, ours, theirs))
-        score = reworded if reworded > AGREE else likeness - 1 if reworded < -2.5 else likeness
+        score = _scaled(likeness)
+        if reworded > AGREE and likeness > -5:
+            score = max(score, reworded)
+        elif most <= _SHORT and score > _UNSURE:
+            score = max(likeness - (reworded < _NOT_REWORDED), _UNSURE)
         # Where few words differ, each of them may be the whole point, as in a filled-in form.
         if facts.swapped(ours, theirs) and not (reworded > AGREE and self._entails(ours, theirs)):
             score = min(score, _UNSURE)
-        brief = max(_words(a), _words(b)) <= _BRIEF
         if score < DIFFER:
-            if not self._open_alike(a, b, question, likeness if reworded < -2.5 else likeness + 3):
-                return likeness if likeness <= CERTAIN else _WRONG
+            plausible = reworded > (AGREE if most <= _BRIEF else _NOT_REWORDED)
+            plausible &= likeness > (_UNRELATED if most <= _BRIEF else -3)
+            if not (plausible or self._open_alike(a, b, question, likeness)):
+                return score
             score = _UNSURE
-        contradiction = (self._contradicted(a, b) + self._contradicted(b, a)) / 2
-        if contradiction > (4.2 if reworded > AGREE else 2 if brief else 3):
-            return CERTAIN if brief and contradiction > 5 else _WRONG
-        return score
+        contradiction, entailed = self._compared(a, b)
+        if most <= _BRIEF:
+            wrong = contradiction > max(2, 2 + reworded / 2)
+            return score if not wrong else CERTAIN if contradiction > 5 else _WRONG
+        # Two stories, or two sets of examples, contradict each other and are both right.
+        same_ground = entailed > 0.48 or reworded > _NOT_REWORDED
+        least = 0.5 if changed else max(2, 3.1 + reworded / 2)
+        return _WRONG if same_ground and contradiction > least else score
 
     def _open_alike(self, a: list[str], b: list[str], question: str, likeness: float) -> bool:
         """Signs that two short answers give the same reply, in words that have little in common."""
         ours, theirs = " ".join(a), " ".join(b)
-        if likeness >= _UNSURE:
-            return True
         if question and min(self.distance(question, text) for text in (ours, theirs)) < 0.45:
             if any(facts.says_yes(text) is not None for text in (ours, theirs)):
                 return True
-            if max(_words(a), _words(b)) <= _BRIEF and facts.share_a_value(ours, theirs, question):
+            if max(_words(a), _words(b)) <= _BRIEF and facts.share_a_fact(ours, theirs, question):
                 return True
         openings = [(f"{question} {ours}", b[0]), (f"{question} {theirs}", a[0])]
         return likeness > -5 and any(self._entails(*pair) for pair in openings)
+
+    def _compared(self, a: list[str], b: list[str]) -> tuple[float, float]:
+        """How surely each has a sentence that the other contradicts, and the share it entails."""
+        worst, entailed = [], 0
+        for ours, theirs in [(a, b), (b, a)]:
+            odds = [-3.0]
+            for claim in ours[:_MOST_SENTENCES]:
+                nearest = sorted(theirs, key=partial(self.distance, claim))[:2]
+                # The model sees contradictions between sentences that are unrelated.
+                if self.distance(claim, nearest[0]) < 0.65:
+                    premise = " ".join(sentence for sentence in theirs if sentence in nearest)
+                    odds.append(self._contradiction(premise, claim))
+                    entailed += self._entails(premise, claim)
+            worst.append(max(odds))
+        return sum(worst) / 2, entailed / len(a[:_MOST_SENTENCES] + b[:_MOST_SENTENCES])
 
     def _open_differently(self, a: str, b: str, question: str) -> bool:
         """A long answer gives the fact that was asked for at its start, or in a conclusion."""
         ours, theirs = _opening(a), _opening(b)
         parts = " ".join(ours + _conclusion(a)), " ".join(theirs + _conclusion(b))
-        for_a_value = _ASKS_FOR_A_VALUE.search(question)
+        asks = _ASKS_FOR_A_VALUE.search(question)
+        for_a_value = asks and not facts.same_first_value(*parts, question)
         if for_a_value and facts.changed_values(parts, (a, b), question):
             return True
-        for one in ours[:2] if for_a_value or _ASKS_FOR_A_FACT.search(question) else ():
+        for one in ours[:2] if asks or _ASKS_FOR_A_FACT.search(question) else ():
             other = min(theirs, key=lambda other: self.distance(one, other))
             if one != other and not one.endswith(":") and self.distance(one, other) < 0.4:
                 plain = facts.clash(one, other, question) or (
@@ -183,12 +213,6 @@ class Agreement:
                 if self._mutual(one, other) > (3 if plain else 5):
                     return True
         return False
-
-    def _contradicted(self, sentences: list[str], by: list[str]) -> float:
-        # The model sees contradictions between sentences that have nothing to do with each other.
-        related = [s for s in sentences if min(self.distance(s, other) for other in by) < 0.65]
-        odds = (self._contradiction(" ".join(by), s) for s in related[:_MOST_SENTENCES])
-        return max(odds, default=-3)
 
     def _mutual(self, a: str, b: str) -> float:
         return min(self._contradiction(a, b), self._contradiction(b, a))
@@ -205,6 +229,10 @@ class Agreement:
         words = text.split()[: _PASSAGE * _MOST_PASSAGES] or [""]
         passages = [" ".join(words[i : i + _PASSAGE]) for i in range(0, len(words), _PASSAGE)]
         return unit(sum((len(passage) + 1) * self.embed(passage) for passage in passages))
+
+
+def _scaled(likeness: float) -> float:
+    return CERTAIN if likeness <= _UNRELATED else max(2 * likeness + 1, _WRONG)
 
 
 def _read(model: Deberta, a: str, b: str) -> Vector:
