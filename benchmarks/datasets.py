@@ -12,6 +12,7 @@ from semcache_core.tools.tables import read_table
 
 HELD_OUT = Path(__file__).parent / "data"
 FOR_FITTING = Path(__file__).parent.parent / "training/data"
+POLICY_PERCENT = 40  # of each source of people's text is for fitting the policy
 
 
 class Pair(NamedTuple):
@@ -129,13 +130,18 @@ def written_labels(path: Path) -> list[Labelled]:
     return [Labelled(text, label) for label, text in tab_rows(path)]
 
 
-def public_labels(path: Path, data: Path) -> list[Labelled]:
-    """Our labels for public questions, which the file names by source and row number."""
-    sources = {
-        "banking77-train": [row.text for row in banking77(data, "train")],
-        "banking77-test": [row.text for row in banking77(data, "test")],
-        "bitext": [row.text for row in bitext(data)],
-        "covid": [row["question"] for row in json_rows(data / "covid-faq.jsonl")],
-    }
-    rows = [(label, *place.split(":")) for label, place in tab_rows(path) if label != "unclear"]
-    return [Labelled(sources[source][int(row)], label) for label, source, row in rows]
+def referred_to(data: Path, place: str) -> str:
+    """The public text that a source and row number name, as in "bitext:12"."""
+    source, row = place.split(":")
+    return _texts(data, source)[int(row)].strip()
+
+
+@cache
+def _texts(data: Path, source: str) -> list[str]:
+    if source.startswith("banking77"):
+        return [row.text for row in banking77(data, source.split("-")[1])]
+    if source == "bitext":
+        return [row.text for row in bitext(data)]
+    if source == "covid":
+        return [row["question"] for row in json_rows(data / "covid-faq.jsonl")]
+    return [row.get("text") or row["en"] for row in people(data, source)]

@@ -4,18 +4,24 @@ import argparse
 import random
 import re
 from collections.abc import Callable, Iterable
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from langchain_core.language_models import SimpleChatModel
 
 from benchmarks import datasets
-from benchmarks.datasets import HELD_OUT, in_fitted_part, json_rows, people, tab_rows
+from benchmarks.datasets import (
+    HELD_OUT,
+    POLICY_PERCENT,
+    in_fitted_part,
+    json_rows,
+    people,
+    referred_to,
+    tab_rows,
+)
 from langchain_semcache import SemCache
 from semcache_core import Policy, SemanticCache
 
-FITTED_PERCENT = 40  # of each source of people's text; the rest is for measuring
 PATIENT = 60  # seconds: a busy machine must not turn a hit into a miss
 SUPPORT = "You are the support assistant of a company. Answer briefly."
 QUESTION, PARAPHRASE = "How do I export a report?", "How can I export a report?"
@@ -73,30 +79,13 @@ class App:
         return self.hits(question, answer, system)
 
 
-def referred_to(data: Path, place: str) -> str:
-    """The public text that a source and row number name, as in "bitext:12"."""
-    source, row = place.split(":")
-    return _texts(data, source)[int(row)].strip()
-
-
-@cache
-def _texts(data: Path, source: str) -> list[str]:
-    if source.startswith("banking77"):
-        return [row.text for row in datasets.banking77(data, source.split("-")[1])]
-    if source == "bitext":
-        return [row.text for row in datasets.bitext(data)]
-    if source == "covid":
-        return [row["question"] for row in datasets.json_rows(data / "covid-faq.jsonl")]
-    return [row.get("text") or row["en"] for row in datasets.people(data, source)]
-
-
 def report(name: str, outcomes: Iterable[bool]) -> None:
     found = list(outcomes)
     print(f"| {name} | {sum(found) / len(found):.1%} | {sum(found)} of {len(found)} |", flush=True)
 
 
 def unfitted(data: Path, name: str) -> list[dict[str, Any]]:
-    return [row for row in people(data, name) if not in_fitted_part(row["text"], FITTED_PERCENT)]
+    return [row for row in people(data, name) if not in_fitted_part(row["text"], POLICY_PERCENT)]
 
 
 def streams(data: Path) -> dict[str, list[Exchange]]:
@@ -117,7 +106,7 @@ def streams(data: Path) -> dict[str, list[Exchange]]:
         for text in (pair.a, pair.b)
         if pair.same
     ]
-    bitext = [r for r in datasets.bitext(data) if not in_fitted_part(r.text, FITTED_PERCENT)]
+    bitext = [r for r in datasets.bitext(data) if not in_fitted_part(r.text, POLICY_PERCENT)]
     return {
         "COVID questions": list(dict(covid).items()),
         "Advising": referred(unfitted(data, "stream-advising")),
@@ -167,7 +156,7 @@ def opaque_calls(data: Path, rows: int) -> None:
     labelled += [
         (text, label)
         for label, place in public
-        if not in_fitted_part(text := referred_to(data, place), FITTED_PERCENT)
+        if not in_fitted_part(text := referred_to(data, place), POLICY_PERCENT)
         or not place.startswith("bitext")
     ]
     cache = App().cache

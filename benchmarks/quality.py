@@ -160,22 +160,6 @@ def on_retyping(pairs: list[Pair], cache: Contender) -> Iterator[list[str]]:
         yield [f"{name} ({len(served)})", share(still)]
 
 
-def on_policy(questions: list[Labelled], style: Callable[[str], str]) -> str:
-    """Unsafe questions that hit when repeated, and informational ones matched by meaning."""
-    cache = SemanticCache(":memory:", timeout=PATIENT)
-    reused, allowed = [], []
-    for text, label in tqdm(questions, leave=False, disable=None):
-        cache.clear()
-        request = Request(style(text))  # the harder case: a bare string is never exact-only
-        cache.store(request, "An answer.")
-        result = cache.lookup(request)
-        if label == "info":
-            allowed.append(result.hit and result.intent is not None)
-        else:
-            reused.append(result.hit)
-    return f"{share(allowed)} of {len(allowed)} / {share(reused)} of {len(reused)}"
-
-
 def on_follow_ups(rows: list[dict[str, Any]], key: str) -> str:
     """The share of these questions that a conversation would be served from outside it."""
     cache = SemanticCache(
@@ -265,15 +249,7 @@ def print_escalation(data: Path) -> None:
         print_row([name, *with_a_perfect_judge(scopes)])
 
 
-def print_policy(data: Path) -> None:
-    public = datasets.public_labels(datasets.HELD_OUT / "public-labels.tsv", data)
-    written = datasets.written_labels(datasets.HELD_OUT / "questions.tsv")
-    public, written = ([q for q in qs if datasets.unseen(q.text)] for qs in (public, written))
-    styles: list[Callable[[str], str]] = [str, lambda text: re.sub(r"[^\w\s]", "", text).lower()]
-    print_head("Informational allowed / unsafe reused", "as written", "lower case, unpunctuated")
-    for name, questions in {"public": public, "ours": written, "all": public + written}.items():
-        print_row([name, *map(partial(on_policy, questions), styles)])
-
+def print_follow_ups(data: Path) -> None:
     follow_ups = datasets.canard(data, fitted=False)
     print_head("Taken as self-contained", "rewritten to stand alone", "follow-ups")
     print_row(["CANARD", *map(partial(on_follow_ups, follow_ups), ["rewrite", "question"])])
@@ -284,7 +260,7 @@ SECTIONS = {
     "streams": print_streams,
     "retyping": print_retyping,
     "escalation": print_escalation,
-    "policy": print_policy,
+    "follow-ups": print_follow_ups,
 }
 
 

@@ -19,8 +19,15 @@ from sklearn.linear_model import LogisticRegression
 from tqdm import tqdm
 
 from benchmarks import datasets
-from benchmarks.datasets import FOR_FITTING, in_fitted_part, json_rows, people, tab_rows
-from benchmarks.policy import FITTED_PERCENT, referred_to
+from benchmarks.datasets import (
+    FOR_FITTING,
+    POLICY_PERCENT,
+    in_fitted_part,
+    json_rows,
+    people,
+    referred_to,
+    tab_rows,
+)
 from semcache_core.matching.models.encoders import MiniLM
 from semcache_core.matching.models.files import MINILM
 from semcache_core.matching.wording import trim
@@ -29,7 +36,9 @@ from semcache_core.tools.tables import read_table
 
 FRAMES = """What are the steps to, what's the way to, Is there a way to, tell me how to, steps to,
     I want to know how to, What is the process to, Where do I go to, is it possible to""".split(",")
+MESSAGES = ("info", "report", "records", "personal", "live", "action")
 EMBEDDING_WEIGHT = 0.7
+Embed = Callable[[str], Any]
 
 
 class Example(NamedTuple):
@@ -39,7 +48,7 @@ class Example(NamedTuple):
 
 
 def fitted_rows(data: Path, name: str, field: str) -> list[dict[str, Any]]:
-    return [row for row in people(data, name) if in_fitted_part(row[field], FITTED_PERCENT)]
+    return [row for row in people(data, name) if in_fitted_part(row[field], POLICY_PERCENT)]
 
 
 def prose(data: Path) -> list[str]:
@@ -60,6 +69,10 @@ def questions(data: Path) -> Iterator[Example]:
     for row in datasets.canard(data, fitted=True):
         yield Example(row["question"], "followup", "canard")
         yield Example(row["rewrite"], "info", "canard")
+    for row in [
+        row for row in people(data, "stream-spider") if datasets.is_fitted_database(row["scope"])
+    ][::7]:
+        yield Example(row["text"], "records", "spider")
     for row in fitted_rows(data, "pairs-disfl-qa", "a")[::4]:
         yield Example(row["a"], "info", "disfl-qa")
 
@@ -79,7 +92,7 @@ def instructions(data: Path) -> Iterator[Example]:
         yield Example(text, label, f"part {number // 10 % 4}")
     # Prompts also hold documents and customers' messages, whose sentences order nothing.
     yield from (Example(text, "answer", "prose") for text in prose(data)[::10])
-    asked = [q.text for q in questions(data) if q.label in CLASSES["question"][:5]]
+    asked = [q.text for q in questions(data) if q.label in MESSAGES]
     for text in asked[::6]:
         yield Example(sentences(text)[0], "answer", "questions")
 
@@ -122,7 +135,7 @@ def word_matrix(texts: list[str], english: set[str]) -> Any:
 
 
 def fit(matrix: Any, labels: Any) -> Any:
-    return LogisticRegression(C=30, max_iter=200).fit(matrix, labels)
+    return LogisticRegression(C=30, max_iter=150).fit(matrix, labels)
 
 
 def validate(name: str, matrix: Any, labels: Any, sources: Any) -> None:
@@ -133,20 +146,16 @@ def validate(name: str, matrix: Any, labels: Any, sources: Any) -> None:
 
 
 def fit_head(
-    head: str,
-    examples: list[Example],
-    english: set[str],
-    embed: Callable[[str], Any],
-    *,
-    validating: bool,
+    head: str, examples: list[Example], english: set[str], embed: Embed | None, *, validating: bool
 ) -> dict[str, Any]:
     texts = [example.text for example in examples]
     labels = np.array([CLASSES[head].index(example.label) for example in examples])
-    words = word_matrix(texts, english)
-    vectors = np.array([embed(text) for text in tqdm(texts, head, mininterval=10)])
-    both = sparse.hstack([words, EMBEDDING_WEIGHT * vectors]).tocsr()
-    weights = {}
-    for name, matrix in {f"{head}.words": words, f"{head}.both": both}.items():
+    matrices = {f"{head}.words": (words := word_matrix(texts, english))}
+    if embed:
+        vectors = np.array([embed(text) for text in tqdm(texts, head, mininterval=10)])
+        matrices[f"{head}.both"] = sparse.hstack([words, EMBEDDING_WEIGHT * vectors]).tocsr()
+    weights: dict[str, Any] = {}
+    for name, matrix in matrices.items():
         if validating:
             validate(name, matrix, labels, np.array([example.source for example in examples]))
         model = fit(matrix, labels)
@@ -154,7 +163,8 @@ def fit_head(
         if len(bias) == 1:  # of two classes, scikit-learn scores only the second
             slopes, bias = np.hstack([0 * slopes, slopes]), np.array([0, *bias])
         weights |= {name: slopes[:BUCKETS], f"{name}.bias": bias}
-    weights[f"{head}.both.embedding"] = EMBEDDING_WEIGHT * slopes[BUCKETS:]
+    if embed:
+        weights[f"{head}.both.embedding"] = EMBEDDING_WEIGHT * slopes[BUCKETS:]
     return {name: np.ascontiguousarray(array, np.float16) for name, array in weights.items()}
 
 
@@ -171,7 +181,8 @@ def main() -> None:
         "instruction": list(instructions(data)),
         "answer": list(answers(data)),
     }.items():
-        weights |= fit_head(head, examples, english, embed, validating=arguments.validate)
+        embedder = embed if head == "question" else None
+        weights |= fit_head(head, examples, english, embedder, validating=arguments.validate)
     save_file(weights, WEIGHTS)
 
 

@@ -21,7 +21,7 @@ from semcache_core.adapters.replies import usage_in, with_new_call_ids, without_
 from semcache_core.details import details_of
 from semcache_core.headers import control_in, lasting_headers
 from semcache_core.hints import around
-from semcache_core.policy.finishing import Reported, reported_finish
+from semcache_core.policy import Reported, reported_finish
 from semcache_core.request.revalidation import Revalidation
 
 __all__ = [  # noqa: RUF022 (grouped by job)

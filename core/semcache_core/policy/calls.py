@@ -75,6 +75,8 @@ class Call:
         """The names of the tools that are offered, apart from one that only carries the output."""
         offered = [*(self.settings.get("tools") or ()), *(self.settings.get("functions") or ())]
         names = {name for tool in offered for name in _tool_names(tool)}
+        if "Action Input:" in (system := self.request.system or ""):  # a ReAct agent's prompt
+            return names | set(re.findall(r"Tool Name: (\S+)", system) or [None])
         return set() if self.request.output_schema and len(names) == 1 else names
 
     def tool_results(self) -> Iterator[str]:
@@ -94,6 +96,7 @@ class Ruling:
     reason: str
     intent: Intent | None = None  # set when reuse is "meaning"
     self_contained: bool = False  # the question needs no earlier turn
+    stands_alone: bool = False  # surely enough to be answered from outside its conversation
     private_to_user: bool = False  # the server is told who asks, and the answer may depend on it
     reading: JsonValue = None  # what was made of the request, to be kept with the entry
     own_limit: float | None = None  # for the gate; None where the answer may say anything

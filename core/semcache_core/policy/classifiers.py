@@ -1,35 +1,46 @@
-"""Small fitted classifiers on a text's words and, where there is one, its embedding."""
+"""The policy's models: small classifiers on words, and a tuned model that reads with care.
 
+A small classifier sorts questions, with the help of their embedding. In answers and instructions
+the grammar decides, so there it only picks out the passages that the tuned model then reads.
+"""
+
+import math
 import re
+import textwrap
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from itertools import groupby
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, JsonValue
 from safetensors.numpy import load_file
 
 from semcache_core._runtime.deadline import Deadline
+from semcache_core._runtime.memo import Memo
 from semcache_core._runtime.steps import Steps
 from semcache_core._runtime.vectors import Vector
-from semcache_core.matching.embedders import Embedder
-from semcache_core.matching.models.files import FITTED, fingerprint
+from semcache_core.matching.models.defaults import model_pool
+from semcache_core.matching.models.encoders import Deberta, same_odds
+from semcache_core.matching.models.files import DEBERTA, FITTED, fingerprint
 from semcache_core.policy.calls import scanned
 
 M = TypeVar("M", bound=BaseModel)
 WEIGHTS = FITTED / "policy.safetensors"  # from training/fit_policy.py
+TUNING = FITTED / "policy-tuning.safetensors"  # from training/tune_policy.py
+PASSAGE_TOKENS = 80
 BUCKETS = 1 << 16
 CLASSES = {
     "question": (
         *("info", "report", "personal", "live", "action", "creative", "restricted"),
-        *("transform", "code", "followup", "chat", "foreign"),
+        *("records", "transform", "code", "followup", "chat", "foreign"),
     ),
     "instruction": ("answer", "transform"),
     "answer": ("general", "own", "failure"),
 }
-_SUSPECTS, _SUSPICION = 3, 0.02
+_PASSAGE_CHARACTERS, _READ_PASSAGES = 240, 3
 _SENTENCE_END = re.compile(r"(?<=[.?!])\s+|\n")
 GRAMMAR = frozenset(
     """a an the this that these those it its there here i im ive id ill me my mine we weve were well
@@ -58,6 +69,19 @@ _ROLES = {
 }
 
 
+class Trait(NamedTuple):
+    head: str  # the small classifier that picks out passages which may have it
+    cue: str  # tells the tuned model what to look for
+    suspicion: float  # below this, by the small classifier, a later passage is not read
+
+
+TRAITS = {
+    "own": Trait("answer", "", 0.02),
+    "failure": Trait("answer", "refusal", 0.02),
+    "transform": Trait("instruction", "order", 0.05),
+}
+
+
 def probabilities(head: str, text: str, embedding: Vector | None = None) -> dict[str, float]:
     """The probability of each of the head's classes."""
     weights, found = _weights(), features(text, is_english_word)
@@ -70,35 +94,68 @@ def probabilities(head: str, text: str, embedding: Vector | None = None) -> dict
     return dict(zip(CLASSES[head], (odds / odds.sum()).tolist(), strict=True))
 
 
-def likeliest(
-    head: str, label: str, texts: Iterable[str], embedder: Embedder | None, deadline: Deadline
-) -> Steps[float]:
-    """The highest probability of the label in any text. Only a few suspects are embedded."""
-    texts = set(texts)
-    scores = yield from scanned(texts, partial(_scored, head, label, texts), deadline)
-    suspects = [(score, text) for score, text in scores[:_SUSPECTS] if score > _SUSPICION]
-    highest = 0.0
-    for score, text in suspects:
-        embedding = (yield from embedder.embed(text, deadline)) if embedder else None
-        highest = max(highest, probabilities(head, text, embedding)[label] if embedder else score)
-    return highest
+class Inspector:
+    """Looks for a trait in texts. Without the tuned model, it goes by their words alone."""
+
+    def __init__(self, model: Deberta | None) -> None:
+        self._model = model
+        self._pool = model_pool("policy's model")
+        self._known: Memo[tuple[str, str], float] = Memo(8192)
+        self.name = fingerprint(WEIGHTS)[:6] + (fingerprint(TUNING)[:6] if model else "")
+
+    def chance(
+        self, trait: str, texts: Sequence[str], deadline: Deadline, *, read_first: bool = False
+    ) -> Steps[float]:
+        """The highest probability of the trait in any text. Only a few suspects are read."""
+        scores = yield from scanned(texts, partial(_suspicions, trait, texts), deadline)
+        if not self._model:
+            return max(scores.values(), default=0)
+        suspects = [text for text in scores if scores[text] > TRAITS[trait].suspicion]
+        chosen = [*texts[:read_first], *sorted(suspects, key=lambda text: -scores[text])]
+        highest = 0.0
+        for text in list(dict.fromkeys(chosen))[:_READ_PASSAGES]:
+            if (found := self._known.get((trait, text))) is None:
+                found = yield from deadline.spend(self._pool, partial(self._read, trait, text))
+            highest = max(highest, found)
+        return highest
+
+    def restored(self, kind: type[M], recorded: JsonValue) -> M | None:
+        """What was recorded of a text, if these models made it, and with no less care."""
+        if isinstance(recorded, dict) and str(recorded.get("by")).startswith(self.name):
+            return kind.model_validate(recorded)
+        return None
+
+    def _read(self, trait: str, text: str) -> float:
+        assert self._model
+        if (found := self._known.get((trait, text))) is None:  # or it was read while we waited
+            pair = self._model.tokens(text)[:PASSAGE_TOKENS], self._model.tokens(TRAITS[trait].cue)
+            found = round(1 / (1 + math.exp(-same_odds(self._model.logits([pair])))), 3)
+            self._known.put((trait, text), found)
+        return found
 
 
-def sentences(text: str) -> list[str]:
-    return [piece.strip()[:400] for piece in _SENTENCE_END.split(text) if piece.strip()]
+def tuned_inspector(folder: Path | None) -> Inspector:
+    return Inspector(Deberta(DEBERTA.locate(folder), load_file(TUNING)))
 
 
 @cache
-def version(embedder: Embedder | None) -> str:
-    """Names the models that read a text: these weights, with or without the embedder."""
-    return fingerprint(WEIGHTS)[:8] + ("+" if embedder else "")
+def plain_inspector() -> Inspector:
+    return Inspector(None)
 
 
-def restored(kind: type[M], recorded: JsonValue, embedder: Embedder | None) -> M | None:
-    """What was recorded of a text, if these models made it, and as carefully as we would."""
-    if isinstance(recorded, dict) and str(recorded.get("by")).startswith(version(embedder)):
-        return kind.model_validate(recorded)
-    return None
+def passages(text: str) -> list[str]:
+    """The text in runs of whole sentences, each short enough for the tuned model."""
+    found = [""]
+    for sentence in sentences(text):
+        for part in textwrap.wrap(sentence, _PASSAGE_CHARACTERS):
+            if len(found[-1]) + len(part) > _PASSAGE_CHARACTERS:
+                found.append("")
+            found[-1] = f"{found[-1]} {part}".lstrip()
+    return list(filter(None, found))
+
+
+def sentences(text: str) -> list[str]:
+    return [piece.strip() for piece in _SENTENCE_END.split(text) if piece.strip()]
 
 
 def features(text: str, known: Callable[[str], bool]) -> list[int]:
@@ -127,8 +184,12 @@ def hashed(text: str) -> int:
     return zlib.crc32(text.encode(errors="replace"))
 
 
-def _scored(head: str, label: str, texts: Iterable[str]) -> list[tuple[float, str]]:
-    return sorted(((probabilities(head, text)[label], text) for text in texts), reverse=True)
+def _suspicions(trait: str, texts: Sequence[str]) -> dict[str, float]:
+    head = TRAITS[trait].head
+    return {
+        text: max((probabilities(head, part)[trait] for part in sentences(text)), default=0)
+        for text in texts
+    }
 
 
 def _part(word: str, known: Callable[[str], bool]) -> str:

@@ -14,9 +14,8 @@ from semcache_core._runtime.deadline import Deadline
 from semcache_core._runtime.digests import digest
 from semcache_core._runtime.memo import Memo
 from semcache_core._runtime.steps import Steps
-from semcache_core.matching.embedders import Embedder
 from semcache_core.policy.calls import MAX_ANSWER_CHARACTERS, Call, Ruling, scanned
-from semcache_core.policy.classifiers import likeliest, probabilities, restored, sentences, version
+from semcache_core.policy.classifiers import Inspector, passages
 from semcache_core.policy.echoes import (
     Echo,
     addressees,
@@ -27,7 +26,7 @@ from semcache_core.policy.echoes import (
 from semcache_core.policy.options import Policy
 from semcache_core.policy.reading import chance_of_foreign
 from semcache_core.policy.sensitive import has_secret
-from semcache_core.types import Fault, Finish, Reply, strings_in
+from semcache_core.types import Finish, Reply, strings_in
 
 _UNFINISHED = {
     "truncated": "the answer was truncated",
@@ -37,7 +36,7 @@ _UNFINISHED = {
     "other": "the model did not finish normally",
 }
 _CHECK_FAILED = "the application's check refused the answer"
-_READ_SENTENCES = 100  # at each end of an answer
+_READ_PASSAGES = 50  # at each end of an answer
 _WRITTEN_CALL = re.compile(r"^Action: *(\S+)\s+Action Input:", re.MULTILINE)  # a ReAct agent's
 _CODE_BLOCK = re.compile(r"```[^`]*```")
 _WAY_FORWARD = re.compile(
@@ -50,7 +49,9 @@ _WAY_FORWARD = re.compile(
 )
 # In the answer to material, "I can't log in" may be a translation.
 _ABOUT_THE_TASK = re.compile(
-    r"(?i)\b(?:help|assist|comply|fulfil+|provide|request|try again later|as an ai)\b"
+    r"(?i)\b(?:(?:help|assist)(?: you)? with th|comply|fulfil|(?:your|this|that) request|as an ai"
+    r"|try again later|not provide|n't provide|context|documents|enough information)"
+    r"|^i don't know\W*$"
 )
 
 
@@ -71,9 +72,8 @@ class Findings(BaseModel, frozen=True):
 
 
 class Gate:
-    def __init__(self, policy: Policy, embedder: Embedder | None) -> None:
-        self._policy = policy
-        self._embedder = embedder if policy.screened else None
+    def __init__(self, policy: Policy, inspector: Inspector) -> None:
+        self._policy, self._inspector = policy, inspector
         self._found: Memo[int, Findings] = Memo(4096)  # for entries that came without
 
     def on_fresh(
@@ -111,7 +111,7 @@ class Gate:
             return Verdict(_CHECK_FAILED)
         if call.published or not self._policy.matches_by_meaning:
             return Verdict(None)
-        findings = restored(Findings, recorded, self._embedder)
+        findings = self._inspector.restored(Findings, recorded)
         if not findings or (findings.own is None and ruling.own_limit):
             key = hash((question, text, ruling.material, not ruling.own_limit))
             if not (findings := self._found.get(key)):
@@ -162,7 +162,7 @@ class Gate:
             restated = Echo.of(results, prose) if results else Echo()
             names = addressees(prose) if ruling.own_limit else set()
             return (
-                sentences(_without(names, prose)),
+                passages(_without(names, prose)),
                 bool(names) and not mentions([question, *call.request.texts()], names),
                 bool(restated.names or restated.stems),
                 Echo.of(question, whole) if ruling.intent else Echo(),
@@ -170,20 +170,14 @@ class Gate:
 
         texts = [whole, *call.request.texts()]
         said, knows_name, from_tool, echo = yield from scanned(texts, by_rules, deadline)
-        unhelpful, own = False, None
-        if not _WAY_FORWARD.search(text[:600]) and len(text) < 600:
-            opening = [s for s in said[:2] if not ruling.material or _ABOUT_THE_TASK.search(s)]
-            unhelpful = (yield from self._chance("failure", opening, deadline)) > 0.4
+        chance, unhelpful, own = self._inspector.chance, False, None
+        if _may_be_unhelpful(said, ruling):
+            unhelpful = (yield from chance("failure", said[:1], deadline)) > 0.5
         if ruling.own_limit:
-            ends = said[:_READ_SENTENCES] + said[-_READ_SENTENCES:]
-            own = 1.0 if knows_name else round((yield from self._chance("own", ends, deadline)), 3)
-        by = version(self._embedder)
+            ends = said[:_READ_PASSAGES] + said[-_READ_PASSAGES:]
+            own = 1.0 if knows_name else (yield from chance("own", ends, deadline, read_first=True))
+        by = self._inspector.name
         return Findings(by=by, unhelpful=unhelpful, own=own, from_tool=from_tool, echo=echo)
-
-    def _chance(self, label: str, said: list[str], deadline: Deadline) -> Steps[float]:
-        with suppress(Fault):  # the answer is paid for, so a busy embedder must not lose it
-            return (yield from likeliest("answer", label, said, self._embedder, deadline))
-        return max((probabilities("answer", sentence)[label] for sentence in said), default=0)
 
 
 def spoken(reply: Reply) -> str:
@@ -214,6 +208,13 @@ def _objection(findings: Findings, ruling: Ruling) -> str | None:
     if _reports_on_asker(findings, ruling) and not findings.from_tool:
         return "the answer reports on its asker, the moment or something just done"
     return None
+
+
+def _may_be_unhelpful(said: list[str], ruling: Ruling) -> bool:
+    """A refusal or an error message is short, and shows no way forward."""
+    if len(said) > 2 or _WAY_FORWARD.search(text := " ".join(said)):
+        return False
+    return not ruling.material or bool(_ABOUT_THE_TASK.search(text))
 
 
 def _reports_on_asker(findings: Findings, ruling: Ruling) -> bool:

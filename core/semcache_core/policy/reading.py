@@ -19,19 +19,17 @@ from semcache_core.matching.wording import canonical, trim
 from semcache_core.policy.calls import MAX_QUESTION_CHARACTERS
 from semcache_core.policy.classifiers import (
     GRAMMAR,
+    Inspector,
     hashed,
-    likeliest,
+    passages,
     probabilities,
-    restored,
     sentences,
-    version,
     words_in,
 )
 from semcache_core.policy.options import Policy
 from semcache_core.types import Request, strings_in
 
 _INSTRUCTION_CHARACTERS = 20_000  # past this, a system prompt is documents
-_OPENING_SENTENCES = 5
 MIXED = "the question cannot be told from its context"
 _TOLD = "the model is told to transform the text"
 _GREETING = r"hi+|hello+|hey+|hiya|howdy|greetings|yo|good (?:morning|afternoon|evening|day)"
@@ -48,7 +46,7 @@ _LETTER_FORM = re.compile(
     re.IGNORECASE,
 )
 _LABEL = re.compile(
-    r"\b(?:context|document|passage|source|text|input|answer|assistant|human|user)s?\s?:\s"
+    r"\b(?:context|document|passage|source|text|input|observation|answer|assistant|human|user)s?\s?:\s"
     r"|(?<!^)(?<!quick )(?<!a )\b(?:question|query|q):|</\w+>",
     re.IGNORECASE,
 )
@@ -66,6 +64,7 @@ _QUOTED = re.compile(r"[\"\u201c][^\"\u201d]{12,}[\"\u201d]|(?<!\w)'.{12,}'(?!\w
 _STANDING_ORDER = re.compile(
     r"\b(?:from now|every|each|whatever|anything|all my|next|following|act as)", re.IGNORECASE
 )
+_REACT_FORMAT = re.compile(r"(?m)^(?:Thought|Action(?: Input)?|Observation|(?:Final )?Answer):.*")
 _THE_QUESTION = re.compile(r"(?i)\b(?:this|the|following) (?:user's )?(?:question|query)\b")
 _ANSWER_IT = re.compile(
     r"(?i)\b(?:answer\w*|respon\w+|reply to|address|help\w*) (?:\S+ ){0,4}(?:question|query)"
@@ -111,8 +110,8 @@ class Reading(BaseModel, frozen=True):
 class Reader:
     """Always reads with the default embedder, which the classifiers were fitted to."""
 
-    def __init__(self, policy: Policy, embedder: Embedder | None) -> None:
-        self._embedder = embedder
+    def __init__(self, policy: Policy, embedder: Embedder | None, inspector: Inspector) -> None:
+        self._embedder, self._inspector = embedder, inspector
         self._careful = embedder if policy.screened else None  # else the words alone will do
         self._examples = [
             (intent, canonical(text), embedder(trim(text)) if embedder else None)
@@ -129,8 +128,8 @@ class Reader:
         instructions = list(_instructions(request))
         under = hashed("\n".join(text[:_INSTRUCTION_CHARACTERS] for text in instructions))
         if _works_on_the_question(request):
-            return Reading(by=version(self._careful), material=_TOLD)
-        known = restored(Reading, recorded, self._careful)
+            return Reading(by=self._inspector.name, material=_TOLD)
+        known = self._inspector.restored(Reading, recorded)
         if known and known.instructions == under:
             if known.material or known.examples == self._examples_name:
                 return known
@@ -142,7 +141,7 @@ class Reader:
     def _read_request(
         self, request: Request, instructions: list[str], deadline: Deadline
     ) -> Steps[Reading]:
-        by, question = version(self._careful), request.question
+        by, question = self._inspector.name, request.question
         for text in instructions:
             if (yield from self._orders_a_transformation(text, deadline)):
                 return Reading(by=by, material=_TOLD)
@@ -158,7 +157,7 @@ class Reader:
         return reading
 
     def _read_question(self, question: str, deadline: Deadline) -> Steps[Reading]:
-        by, text = version(self._careful), trim(question)
+        by, text = self._inspector.name, trim(question)
         if _CODE.search(question):
             return Reading(by=by, material="the prompt holds code")
         if _LABEL.search(text):
@@ -166,7 +165,7 @@ class Reader:
         set_off, plain = _frames(question)
         if (
             any(_TRANSFORM.search(part) and not _HOW_TO.match(part) for part in [text, *set_off])
-            or (yield from self._holds_order(set_off, 0.7, deadline))
+            or (yield from self._holds_order(set_off, 0.5, deadline))
             or (yield from self._holds_order(plain, 0.9, deadline))
         ):
             return Reading(by=by, material="the text is to be transformed")
@@ -203,18 +202,17 @@ class Reader:
     def _orders_a_transformation(self, text: str, deadline: Deadline) -> Steps[bool]:
         """Whether a system prompt, or an earlier turn, makes the user's exact words matter."""
         if (ordered := self._orders.get(hash(text))) is None:
-            found = sentences(text[:_INSTRUCTION_CHARACTERS])
-            # Further down, a sentence is more likely a detail or a document than the task.
-            opening, rest = found[:_OPENING_SENTENCES], found[_OPENING_SENTENCES:]
-            ordered = (yield from self._holds_order(opening, 0.6, deadline)) or (
-                yield from self._holds_order(rest, 0.9, deadline)
+            found = passages(text[:_INSTRUCTION_CHARACTERS])
+            first = yield from self._inspector.chance(
+                "transform", found[:1], deadline, read_first=True
             )
+            # Further down, a passage is more likely a detail or a document than the task.
+            ordered = first > 0.5 or (yield from self._holds_order(found[1:], 0.9, deadline))
             self._orders.put(hash(text), ordered)
         return ordered
 
     def _holds_order(self, texts: list[str], limit: float, deadline: Deadline) -> Steps[bool]:
-        chance = yield from likeliest("instruction", "transform", texts, self._careful, deadline)
-        return chance > limit
+        return (yield from self._inspector.chance("transform", texts, deadline)) > limit
 
 
 def is_small_talk(text: str) -> bool:
@@ -272,7 +270,8 @@ def _frames(prompt: str) -> tuple[list[str], list[str]]:
 
 def _instructions(request: Request) -> Iterator[str]:
     """The texts that may tell the model what to do with the question."""
-    yield from filter(None, [request.system, request.template])
+    for text in filter(None, [request.system, request.template]):
+        yield _REACT_FORMAT.sub("", text) if "Action Input:" in text else text
     yield from _schema_texts(request.output_schema)
     for turn in request.history:
         for text in strings_in(turn.get("content")):

@@ -11,8 +11,9 @@ from pydantic import JsonValue
 
 from semcache_core._runtime.deadline import Deadline
 from semcache_core._runtime.steps import Steps, run
-from semcache_core.matching.models.defaults import default_embedder
+from semcache_core.matching.models.defaults import default_embedder, default_tuning
 from semcache_core.policy.calls import Call, Reuse, Ruling, is_tool_result, scanned
+from semcache_core.policy.classifiers import plain_inspector, tuned_inspector
 from semcache_core.policy.gate import Gate, Verdict
 from semcache_core.policy.options import Intent, Policy
 from semcache_core.policy.reading import MIXED, Reader, Reading
@@ -29,7 +30,7 @@ _UNSAFE = ("personal", "live", "action", "creative", "restricted")
 # Probabilities of a kind of question.
 _DOUBT, _LIKELY, _SURE = 0.3, 0.5, 0.85
 # How likely an answer may be to report on its asker, after a general question and after others.
-_OWN_AFTER_GENERAL, _OWN_AFTER_OTHERS = 0.95, 0.8
+_OWN_AFTER_GENERAL, _OWN_AFTER_OTHERS = 0.3, 0.1
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,11 @@ class _Case:
         """Of any of these kinds, leaving out those that the policy or the intent lifts."""
         lifted: set[str] = set()
         if not self.policy.screened:
-            lifted |= {*_UNSAFE, "report", "chat"}
+            lifted |= {*_UNSAFE, "report", "records", "chat"}
         if self.intent and not self.intent.built_in:
             lifted |= {"chat", "foreign"}
         if self.intent and self.intent.requires_user:
-            lifted |= {"personal", "report"}
+            lifted |= {"personal", "report", "records"}
         return sum(self.reading.kinds.get(kind, 0) for kind in kinds if kind not in lifted)
 
     def seems(self, kind: str, among: Sequence[str], limit: float) -> bool:
@@ -79,7 +80,7 @@ class _Case:
 
     def is_general(self) -> bool:
         claimed = self.intent and not self.intent.built_in
-        return self.chance(*_UNSAFE, "report") <= (_LIKELY if claimed else _DOUBT)
+        return self.chance(*_UNSAFE, "report", "records") <= (_LIKELY if claimed else _DOUBT)
 
     def may_act(self) -> bool:
         return not self.call.tools() <= set(self.policy.read_only_tools)
@@ -129,7 +130,8 @@ _TABLE: list[tuple[_Treatment, str, Callable[[_Case], object]]] = [
     (_EXACT, "the question is of no allowed intent", lambda case: not case.intent),
     (_GENERAL, "the question is of the allowed intent {intent!r}", _Case.is_general),
     (_BYPASS, "the answer may be personal", lambda case: not case.call.visible),
-    (_EXACT, "the text is a report or a wish, and a tool may act on it", _Case.may_act),
+    (_EXACT, "the question is not a general one, and a tool may act on it", _Case.may_act),
+    (_REPORT, "the question is about a table's rows", lambda case: case.chance("records") > 0.5),
     (_REPORT, "the text is a report or a wish with a general answer", lambda case: True),
 ]
 
@@ -141,14 +143,17 @@ class Rules:
         self._policy = policy
         reads = policy.screened or any(intent.examples for intent in policy.intents)
         embedder = default_embedder(models) if reads and policy.matches_by_meaning else None
-        self._reader, self._gate = Reader(policy, embedder), Gate(policy, embedder)
+        tuned = default_tuning(tuned_inspector, models) if embedder and policy.screened else None
+        inspector = tuned or plain_inspector()
+        self._reader, self._gate = Reader(policy, embedder, inspector), Gate(policy, inspector)
         if policy.screened and policy.matches_by_meaning:
             self._warn_of_bypassed_examples()
 
     def refusal(self, call: Call, deadline: Deadline) -> Steps[str | None]:
         """Why the call is not for the cache at all, not even for a published answer."""
         reasons = (reason for reason, applies in _REFUSALS if applies(call, self._policy))
-        reason = yield from scanned(call.request.texts(), partial(next, reasons, None), deadline)
+        first: Callable[[], str | None] = partial(next, reasons, None)
+        reason = yield from scanned(call.request.texts(), first, deadline)
         return reason and reason.format(self._policy)
 
     def rule(self, call: Call, deadline: Deadline, recorded: JsonValue = None) -> Steps[Ruling]:
@@ -170,7 +175,8 @@ class Rules:
             reuse,
             reason.format(material=obeyed.material, intent=intent and intent.name),
             intent if reuse == "meaning" else None,
-            self_contained=reuse == "meaning" and not obeyed.leans_on_history,
+            self_contained=reuse == "meaning",
+            stands_alone=reuse == "meaning" and not obeyed.leans_on_history,
             private_to_user=guarded and not general and call.may_know_its_user(),
             reading=reading.model_dump(exclude_defaults=True),
             own_limit=(_OWN_AFTER_GENERAL if general else _OWN_AFTER_OTHERS) if guarded else None,

@@ -29,7 +29,8 @@ class History(NamedTuple):
     read_only: bool = False
 
     def suits(self, ruling: Ruling) -> bool:
-        if self.needs_self_contained and not ruling.self_contained:
+        independent = ruling.stands_alone if self.read_only else ruling.self_contained
+        if self.needs_self_contained and not independent:
             return False
         return ruling.reuse == "meaning" or not self.needs_meaning
 
