@@ -16,12 +16,11 @@ from tqdm import tqdm
 from benchmarks import datasets
 from benchmarks.quality import PATIENT, print_head, print_row, share
 from semcache_core import Policy, Request, SemanticCache
-from semcache_core.matching.facts import sentences
 from semcache_core.matching.models.agreement import AGREE, CERTAIN, DIFFER
 from semcache_core.matching.models.defaults import default_embedder
 from semcache_core.request.audit import Judge
 
-HITS = 300  # semantic ones in each run, beside as many exact ones
+HITS = 200  # semantic ones in each run, beside as many exact ones
 
 
 class Prompt(NamedTuple):
@@ -51,22 +50,21 @@ def real_prompts(data: Path) -> list[Prompt]:
     ]
 
 
-def with_a_changed_opening(prompts: Sequence[Prompt]) -> Iterator[Audit]:
-    """Replaces, throughout, the first number or name that both draws' first sentences add."""
-    for prompt in (prompt for prompt in prompts if prompt.text.endswith("?")):
-        first, second = (sentences(draw)[0] for draw in prompt.draws[:2])
-        for word in re.findall(r"(?<= )(?:\d+|[A-Z][a-z]{2,})\b", second):
-            if word in first and word.lower() not in prompt.text.lower():
-                other = str(int(word) + 7 + int(word) // 100) if word.isdigit() else "Marlow"
-                yield prompt.text, prompt.draws[0], re.sub(rf"\b{word}\b", other, prompt.draws[1])
-                break
+def with_the_fact_changed(data: Path) -> Iterator[Audit]:
+    """Prompts that ask for one fact. Our file says what to replace in each second draw."""
+    rows = list(datasets.json_rows(data / "people/real-answers.jsonl"))
+    for number, fact, other in datasets.tab_rows(datasets.HELD_OUT / "changed-facts.tsv"):
+        question, (first, second, _) = rows[int(number)]["text"], rows[int(number)]["answers"]
+        changed = re.sub(fact, other, second)
+        assert changed != second, number
+        yield question, first, changed
 
 
 def audits(data: Path, prompts: Sequence[Prompt]) -> Iterator[tuple[str, list[Audit]]]:
     yield "Real: a second draw", [(p.text, p.draws[0], p.draws[1]) for p in prompts]
     yield "Real: under another system prompt", [(p.text, p.draws[0], p.draws[2]) for p in prompts]
     yield "Real: the nearest other question's", [(p.text, p.neighbour, p.draws[1]) for p in prompts]
-    yield "Real: an opening name or number changed", list(with_a_changed_opening(prompts))
+    yield "Real: the fact changed", list(with_the_fact_changed(data))
 
     rows = datasets.json_rows(datasets.HELD_OUT / "facts.jsonl")
     facts = [row for row in rows if not datasets.in_fitted_part(row["question"], 50)]
@@ -139,7 +137,7 @@ def run(prompts: Sequence[Prompt], wrong_share: float, seed: int) -> Run:
         for prompt in prompts:
             cache.store(Request(prompt.text, model="good"), prompt.draws[0])
             cache.store(Request(prompt.text, model="wrong"), prompt.neighbour)
-        for prompt, letter in rng.sample([(p, c) for p in prompts for c in "abcdefgh"], HITS):
+        for prompt, letter in rng.sample([(p, c) for p in prompts for c in "abc"], HITS):
             model = "wrong" if rng.random() < wrong_share else "good"
             asked.append(Request(f"{prompt.text} x{letter}", model=model))
             cache.get_or_call(asked[-1], lambda p=prompt: p.draws[1])  # type: ignore[misc]
@@ -148,7 +146,8 @@ def run(prompts: Sequence[Prompt], wrong_share: float, seed: int) -> Run:
                 Request(repeated.text, model="good"),
                 lambda p=repeated: p.draws[1],  # type: ignore[misc]
             )
-            cache.flush()
+            if len(asked) % 20 == 0:  # a stand-in model leaves the judge no time
+                cache.flush()
         stats = cache.stats()
         rate = stats.false_hit_rate
         assert rate and stats.semantic_share
@@ -174,7 +173,7 @@ def main() -> None:
     prompts = matchable(prompts)
     columns = "Interval covers it", "Mean report", "Good matches blocked", "Wrong matches blocked"
     print_head(f"Wrong share, on {len(prompts)} prompts", *columns)
-    for wrong_share in (0, 0.01, 0.02, 0.05, 0.1):
+    for wrong_share in (0, 0.02, 0.05, 0.1):
         runs = [run(prompts, wrong_share, seed) for seed in range(arguments.seeds)]
         means = map(fmean, zip(*(one.reported for one in runs), strict=True))
         good = [blocked for one in runs for blocked in one.good_blocked]

@@ -74,13 +74,21 @@ def negated(text: str) -> bool:
     return not known.NEGATIONS.isdisjoint(words)
 
 
-def clash(a: str, b: str, question: str) -> bool:
-    """Whether two sentences differ in a negation, or each has a name of its own."""
-    ours, theirs = (
-        any(not stems(name) <= stems(f"{other} {question}") for name in _NAME.findall(one))
-        for one, other in [(a, b), (b, a)]
+def other_names(parts: tuple[str, str], wholes: tuple[str, str], question: str) -> bool:
+    """Whether each part has a name that the other answer has nowhere."""
+    return all(
+        any(not stems(name) <= stems(f"{other} {question}") for name in _NAME.findall(part, 1))
+        for part, other in zip(parts, reversed(wholes), strict=True)
     )
-    return (ours and theirs) or negated(a) != negated(b)
+
+
+def other_numbers(a: str, b: str) -> bool:
+    """Whether each has a number that the other lacks, in whatever unit."""
+    ours, theirs = ([Value("", v.written, v.written) for v in _values(text)] for text in (a, b))
+    return all(
+        any(not any(_same(one, other) for other in others) for one in ones)
+        for ones, others in [(ours, theirs), (theirs, ours)]
+    )
 
 
 def swapped(a: str, b: str) -> bool:

@@ -28,6 +28,7 @@ _UNRELATED, _ALIKE = -7, 3  # likeness
 _NOT_REWORDED = -2.5  # the tuned model's log odds
 _VARYING_FIELD = re.compile(r"confidence|score|probability|reason|explanation|rationale|^id$")
 _CONCLUSION = re.compile(r"(?:so|therefore|thus|hence)\b|the (?:final )?answer is", re.IGNORECASE)
+_ASKS_FOR_WRITING = re.compile(r"(?:please )?(?:write|create|generate|imagine)\b", re.IGNORECASE)
 _ASKS_FOR_A_VALUE = re.compile(
     r"\b(?:when|how (?!do|can|to|would|should|is|are|could)\w+|what(?:'s| is| was) (?:the|\d)"
     r"|(?:what|which) (?:year|date|day|time|month|percent\w*)|calculate|solve)\b|\d ?[-+*/x] ?\d",
@@ -198,20 +199,27 @@ class Agreement:
 
     def _open_differently(self, a: str, b: str, question: str) -> bool:
         """A long answer gives the fact that was asked for at its start, or in a conclusion."""
+        if _ASKS_FOR_WRITING.match(question):
+            return False
         ours, theirs = _opening(a), _opening(b)
-        parts = " ".join(ours + _conclusion(a)), " ".join(theirs + _conclusion(b))
+        openings = " ".join(ours), " ".join(theirs)
         asks = _ASKS_FOR_A_VALUE.search(question)
-        for_a_value = asks and not facts.same_first_value(*parts, question)
-        if for_a_value and facts.changed_values(parts, (a, b), question):
+        if asks and facts.other_numbers(_conclusion(a), _conclusion(b)):
+            return True
+        for_a_value = asks and not facts.same_first_value(*openings, question)
+        if for_a_value and facts.changed_values(openings, (a, b), question):
             return True
         for one in ours[:2] if asks or _ASKS_FOR_A_FACT.search(question) else ():
-            other = min(theirs, key=lambda other: self.distance(one, other))
-            if one != other and not one.endswith(":") and self.distance(one, other) < 0.4:
-                plain = facts.clash(one, other, question) or (
-                    for_a_value and facts.changed_values((one, other), (one, other), question)
-                )
-                if self._mutual(one, other) > (3 if plain else 5):
-                    return True
+            other = min(theirs, key=partial(self.distance, one))
+            if one == other or one.endswith(":") or self.distance(one, other) >= 0.4:
+                continue
+            pair, swapped = (one, other), facts.swapped(one, other)
+            if swapped and facts.other_names(pair, openings, question):
+                return True
+            plain = facts.other_names(pair, pair, question) or len({*map(facts.negated, pair)}) > 1
+            valued = for_a_value and facts.changed_values(pair, pair, question)
+            if self._mutual(one, other) > (3 if plain or valued else 5):
+                return True
         return False
 
     def _mutual(self, a: str, b: str) -> float:
@@ -248,5 +256,6 @@ def _opening(text: str) -> list[str]:
     return [sentence for i, sentence in enumerate(first) if _words(first[:i]) < _BRIEF]
 
 
-def _conclusion(text: str) -> list[str]:
-    return [sentence for sentence in facts.sentences(text)[-3:] if _CONCLUSION.match(sentence)][-1:]
+def _conclusion(text: str) -> str:
+    last = facts.sentences(text)[-3:]
+    return next((" ".join(last[i:]) for i, s in enumerate(last) if _CONCLUSION.match(s)), "")
