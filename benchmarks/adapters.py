@@ -2,7 +2,7 @@
 
 The floor for `wrap` is the openai client over a transport that returns fixed bytes. The floor for
 `CachedLLM` is an LLM that returns a fixed response. "Core" is a lookup of the same `Request`,
-and "Added" is the rest of a hit's time. All are medians in milliseconds.
+and "Added" is the rest of a hit's time. All are medians of processor time, in milliseconds.
 """
 
 import statistics
@@ -57,9 +57,9 @@ def milliseconds(*calls: Callable[[], object]) -> list[float]:
     times: list[list[float]] = [[] for _ in calls]
     for _ in range(200):
         for call, taken in zip(calls, times, strict=True):
-            started = time.perf_counter()
+            started = time.process_time()
             call()
-            taken.append(time.perf_counter() - started)
+            taken.append(time.process_time() - started)
     return [1000 * statistics.median(taken) for taken in times]
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from llama_index.core.base.llms.types import ChatMessage, MessageRole, ToolCallBlock
+from llama_index.core.base.llms.types import ChatMessage, TextBlock, ToolCallBlock
 from llama_index.core.llms import LLM
 
 from llamaindex_semcache import replies
@@ -88,18 +88,22 @@ class LLMExchange(Exchange[Response]):
 
 
 def _message(message: ChatMessage) -> Message:
-    calls = [block for block in message.blocks if isinstance(block, ToolCallBlock)]
+    role, blocks = message.role.value, message.blocks
+    role = "tool" if role == "function" else role
+    if len(blocks) == 1 and type(blocks[0]) is TextBlock and not message.additional_kwargs:
+        return Message(role, blocks[0].text)  # as below, but a long history feels the difference
+    calls = [block for block in blocks if isinstance(block, ToolCallBlock)]
     extra = dict(message.additional_kwargs)
     for passing in ("cache_control", *(["tool_calls"] if calls else [])):
         extra.pop(passing, None)
     answers = extra.pop("tool_call_id", None)  # Bedrock lists an assistant's calls here too
-    if message.role == MessageRole.ASSISTANT:  # an answer is the same, whoever gave it
+    if role == "assistant":  # an answer is the same, whoever gave it
         extra, answers = replies.lasting(extra), None
     # The thinking behind a tool call does not count, since a hit may come without it.
     unread = ("tool_call", "cache", *(["thinking"] if calls else []))
     return Message(
-        "tool" if message.role == MessageRole.FUNCTION else message.role.value,
-        [_block(b) for b in message.blocks if b.block_type not in unread],
+        role,
+        [_block(b) for b in blocks if b.block_type not in unread],
         [(call.tool_call_id, call.tool_name, call.tool_kwargs) for call in calls],
         answers,
         extra,

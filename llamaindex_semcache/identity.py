@@ -101,12 +101,18 @@ def _first_seen(llm: LLM) -> dict[str, object] | None:
     kind, integration = type(llm), _integration(type(llm))
     known = [*integration.model_fields, *integration.__private_attributes__] if integration else []
     defaults = {n: f.get_default(call_default_factory=True) for n, f in kind.model_fields.items()}
-    own: dict[str, object] = {
-        name: value if isinstance(value, str | SecretStr) else repr(value)
-        for name, value in {**vars(llm), **(llm.__pydantic_private__ or {})}.items()
-        if name not in known and isinstance(value, _DATA)
-        if isinstance(value, str) or value != defaults.get(name)
-    }
+    own: dict[str, object] = {}
+    for name, value in {**vars(llm), **(llm.__pydantic_private__ or {})}.items():
+        if name in known:
+            continue
+        if isinstance(value, str | SecretStr):
+            own[name] = value
+        elif isinstance(value, _DATA) and value != defaults.get(name):
+            own[name] = repr(value)
+        elif isinstance(value, LLM):
+            own[name] = own_name(value)
+        elif inspect.isfunction(value) and not value.__module__.startswith("llama_index."):
+            own[name] = value
     return own if own or not integration else None
 
 

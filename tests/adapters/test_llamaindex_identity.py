@@ -264,3 +264,7 @@ def test_an_applications_private_and_numeric_settings_count(cache):
         llm._team = team
         assert CachedLLM(llm, cache).complete(QUESTION).text == f"Level {level} of team {team}."
     assert cache.stats().exact == 1
+    first = CachedLLM(Own(), cache).chat([ChatMessage(content=QUESTION)])
+    second = CachedLLM(Own(messages_to_prompt=lambda messages: "In German, please."), cache)
+    assert first.additional_kwargs["semcache"]["stored"]
+    assert not second.chat([ChatMessage(content=QUESTION)]).additional_kwargs["semcache"]["hit"]

@@ -225,5 +225,9 @@ class Exchange(Generic[A]):
             return None
         self._hit = lookup
         answer: A = lookup.result.answer
-        self.mark(answer, self.details)
+        try:
+            self.mark(answer, self.details)
+        except Exception:
+            self.details.update(details_of(Result("miss", "the adapter could not replay the hit")))
+            raise
         return answer

@@ -162,6 +162,8 @@ class HttpExchange(Exchange[Json]):
         return dict(self._api.fresh(whole, self._body))
 
     def mark(self, answer: Json, details: Json) -> None:
+        if details["hit"]:
+            self._api.drop_reasoning(answer, self.quotes_another)
         answer["semcache"] = details
 
     def to_reply(self, answer: Json) -> tuple[Reply, Sequence[Reported]]:
@@ -175,7 +177,6 @@ class HttpExchange(Exchange[Json]):
 
     def replay(self, answer: Json) -> Steps[tuple[dict[str, str], bytes]]:
         """The headers and body of a hit."""
-        self._api.drop_reasoning(answer, self.quotes_another)
         if self._api is responses and self._body.get("store") is not False:
             yield from self.keep_note(answer["id"], responses.transcript(self._body, answer))
         kind, content = (
