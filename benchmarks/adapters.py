@@ -65,7 +65,7 @@ def milliseconds(*calls: Callable[[], object]) -> list[float]:
 
 def main() -> None:
     transport = httpx2.MockTransport(lambda _: httpx2.Response(200, json=COMPLETION))
-    http = httpx2.Client(transport=transport)
+    http: Any = httpx2.Client(transport=transport)
     client = OpenAI(base_url="http://llm.test", api_key="none", http_client=http)
     options: dict[str, Any] = {"model": MODEL, "api_base": "http://llm.test", "api_key": "none"}
     rows = []
@@ -86,7 +86,7 @@ def main() -> None:
                 *(partial(llm.chat, chat, **extra) for llm in llms),
             )
             assert cache.stats().exact == 200 + 2 * 199
-        for adapter, floor, hit in [("wrap", *times[:2]), ("CachedLLM", *times[2:])]:
+        for adapter, (floor, hit) in {"wrap": times[:2], "CachedLLM": times[2:]}.items():
             rows.append([name, adapter, floor, hit, core, hit - floor - core])
     print(tabulate(rows, ["Request", "Adapter", "Floor", "Hit", "Core", "Added"], floatfmt=".2f"))
 

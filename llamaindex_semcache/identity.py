@@ -26,6 +26,7 @@ from semcache_core.adapters import (
 
 _PLUMBING = ("callback_manager", "rate_limiter", "query_wrapper_prompt", "output_parser")
 _DATA = (str, int, float, list, tuple, dict, SecretStr)
+_REPLACED_BY_A_CALL = {"model": ["openai"], "temperature": ["openai", "bedrock_converse"]}
 # Where the first release put a client's address. Stored entries have it in their keys.
 _NO_CLIENTS: list[object] = [["", "", "", None, {}, None], [{}, None], [{}, None]]
 
@@ -55,13 +56,13 @@ def identified(
         key: settings[key]
         for key, value in given.items()
         if settings.get(key) not in (None, value)
-        and not (key in ("model", "temperature") and made_by(llm, "openai"))
+        and not any(made_by(llm, name) for name in _REPLACED_BY_A_CALL.get(key, ()))
     }
     given |= {key: _joined(own, given[key]) for key, own in overridden.items()}
     endpoint = [kind.__module__, kind.__qualname__, *_NO_CLIENTS]
     endpoint += [own_name(llm) if name == "unknown" else None, _first_seen(llm)]
     implied = _implied(settings)
-    endpoint += [fact for fact in connection.facts if fact[1] not in implied]  # type: ignore[index]
+    endpoint += [fact for fact in connection.facts if fact[1] not in implied]
     parameters = {**settings, **given, "additional_kwargs": clashes}
     return replace(
         request,

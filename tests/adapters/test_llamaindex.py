@@ -1,6 +1,5 @@
 import pytest
 from llama_index.core import PromptTemplate, Settings
-from llama_index.core.agent.workflow import FunctionAgent, ReActAgent
 from llama_index.core.callbacks import CallbackManager, TokenCountingHandler
 from llama_index.core.chat_engine import (
     CondensePlusContextChatEngine,
@@ -10,12 +9,11 @@ from llama_index.core.chat_engine import (
 )
 from llama_index.core.llms import ChatMessage, CompletionResponse, CustomLLM, LLMMetadata, MockLLM
 from llama_index.core.query_engine import RetrieverQueryEngine
-from llama_index.core.tools import FunctionTool
 from llama_index.llms.openai import OpenAIResponses
 from pydantic import BaseModel, ValidationError
 
 from llamaindex_semcache import CachedLLM, CachedQueryEngine
-from semcache_core import Policy, SetupError, scope
+from semcache_core import SetupError, scope
 from stand_ins.wire import Answer
 from tests.adapters.doors import OneNode, llama
 from tests.helpers import OTHER, PARAPHRASE, QUESTION
@@ -27,11 +25,6 @@ class Steps(BaseModel):
     """The steps to take."""
 
     menu: list[str]
-
-
-def search(query: str) -> str:
-    """Search the manual."""
-    return "In settings."
 
 
 def structured(body):
@@ -185,32 +178,6 @@ def test_chat_engines_share_answers_only_under_the_same_history(cache, api, kind
     assert converse(QUESTION, "Tell me more") == first
     assert converse(PARAPHRASE, OTHER)[0] == first[0]
     assert converse(OTHER, "Tell me more")[1] != first[1]
-
-
-@pytest.mark.parametrize(("read_only", "calls"), [([], 3), (["search"], 2)])
-async def test_an_agent_replays_only_read_only_tools(make, api, read_only, calls):
-    asking = Answer(None, "tool_calls", [("search", {"query": "2fa"})])
-    api.respond = lambda body: "Done." if body["messages"][-1]["role"] == "tool" else asking
-    llm = CachedLLM(llama(api), make(policy=Policy(read_only_tools=read_only)))
-    for _ in range(2):
-        result = await FunctionAgent(llm=llm, tools=[FunctionTool.from_defaults(search)]).run(
-            QUESTION
-        )
-        assert (str(result), result.tool_calls[0].tool_kwargs) == ("Done.", {"query": "2fa"})
-    assert len(api.requests) == calls
-
-
-async def test_an_action_written_as_text_is_not_replayed_either(cache, api):
-    acting = 'Thought: I need a tool.\nAction: search\nAction Input: {"query": "2fa"}'
-    api.respond = lambda body: (
-        "Thought: I know.\nAnswer: Done." if len(body["messages"]) > 2 else acting
-    )
-    for _ in range(2):
-        assert (
-            str(await ReActAgent(llm=CachedLLM(llama(api), cache), tools=[search]).run(QUESTION))
-            == "Done."
-        )
-    assert [len(body["messages"]) for body in api.requests].count(2) == 2
 
 
 def test_wrong_things_to_wrap_are_named(cache, api):

@@ -11,7 +11,7 @@ from semcache_core._runtime.blocks import CallContext
 from semcache_core._runtime.steps import Steps, arun, call, run
 from semcache_core.cache import SemanticCache
 from semcache_core.details import details_of
-from semcache_core.policy.finishing import Reported, reported_finish
+from semcache_core.policy import Reported, reported_finish
 from semcache_core.request.pipeline import Lookup
 from semcache_core.types import Finish, Reply, Request, Result, SetupError
 
