@@ -195,7 +195,8 @@ class SemanticCache(Operations):
             name_labels(names, details.get("intent"), arm_of(names, self.options)), reported=1
         )
         if details.get("match"):
-            self.rule_on(details["match"], details.get("observation"), same=False)
+            only = details["entry_id"] if details["outcome"] == "exact" else None
+            self.rule_on(details["match"], details.get("observation"), same=False, entry_id=only)
         else:
             self.invalidate(entry_id=details["entry_id"])
 
@@ -248,7 +249,7 @@ def _reopen(id_: str, arguments: bytes | None) -> SemanticCache:
         cache = SemanticCache(**pickle.loads(arguments))
     else:
         log.warning("SemCache: this cache's options cannot be pickled, so its copy caches nothing.")
-        cache = SemanticCache(policy=Policy.exact())
+        cache = SemanticCache(":memory:", policy=Policy.exact())
         cache.disable()
     cache._id, _opened[id_] = id_, cache
     return cache

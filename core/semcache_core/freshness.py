@@ -27,8 +27,8 @@ def depends_on(*sources: Sources) -> Block:
     return Block("sources", versions)
 
 
-def current_sources(given: Sources) -> Versions:
-    return {**bound("sources"), **_versions(given)}
+def current_sources(given: Sources, carried: Sources = ()) -> Versions:
+    return {**_versions(carried), **bound("sources", strays=True), **_versions(given)}
 
 
 @contextmanager
@@ -66,6 +66,8 @@ def tags(names: Mapping[str, object]) -> frozenset[str]:
 
 
 def _versions(sources: Sources) -> Versions:
+    if not sources and not isinstance(sources, str):
+        return {}
     if isinstance(sources, str):
         sources = [sources]
     pairs = sources.items() if isinstance(sources, Mapping) else [(id_, None) for id_ in sources]

@@ -139,7 +139,7 @@ class Operations:
         return removed
 
     def clear(self) -> int:
-        """Remove every entry, and forget the names in use. The kill switch and the counts stay."""
+        """Remove every entry, and the store's list of names in use. Switches and counts stay."""
         with reaching_store("clear"):
             removed = self._store.remove(())
             self._store.set_flags(drop=self._flags(NAME_IN_USE))
@@ -174,11 +174,13 @@ class Operations:
         shown = {tenant_off_flag(tenant): f"tenant {tenant}" for tenant in known}
         return sorted(intents) + sorted(shown.get(flag, "an erased tenant") for flag in off)
 
-    def rule_on(self, match: str, observation: str | None = None, *, same: bool) -> None:
+    def rule_on(
+        self, match: str, observation: str | None = None, *, same: bool, entry_id: str | None = None
+    ) -> None:
         """Take a person's verdict on a match. Questions that differ never answer each other."""
         with reaching_store("the verdict"):
             if not same:
-                self._store.write([Write(block_record(match, self._clock()))])
+                self._store.write([Write(block_record(match, self._clock(), entry_id))])
             if seen := parsed(Observation, observation.encode() if observation else None):
                 learn(self._store, [seen.model_copy(update={"wrong": not same})], self._clock())
 

@@ -78,9 +78,14 @@ def call_tags(model: str | None, question: str | None) -> frozenset[str]:
     return tags({"model": model, "question": question})
 
 
-def block_record(match: str, now: float) -> Record:
-    """Says that two questions differ. It holds no text, and outlives their entries."""
-    return Record(match, "note", b"wrong", frozenset(), now + _YEAR, pinned=True)
+def block_record(match: str, now: float, entry_id: str | None = None) -> Record:
+    """Says that two questions differ, or that one shared entry is wrong. It holds no text."""
+    body = (entry_id or "wrong").encode()
+    return Record(match, "note", body, frozenset(), now + _YEAR, pinned=True)
+
+
+def blocks(body: bytes | None, entry_id: str) -> bool:
+    return body in (b"wrong", entry_id.encode())
 
 
 def parsed(kind: type[M], body: bytes | None) -> M | None:

@@ -1,5 +1,6 @@
 """Who is asking: the names that partition the cache, and the rules that notice a lost one."""
 
+import os
 import weakref
 from collections.abc import Collection, Mapping
 from enum import Enum
@@ -52,7 +53,7 @@ def scope(**names: object) -> Block:
 
 
 def current_names() -> Names:
-    return bound("names")
+    return bound("names", strays=True)
 
 
 class ScopeGuard:
@@ -72,10 +73,12 @@ class ScopeGuard:
             if name not in self._exempt and self._in_use.setdefault(name, value) != value:
                 self._varied.add(name)
 
-    def names_for(self, carried: Mapping[str, object], labels: Collection[str]) -> Names:
+    def names_for(
+        self, carried: Mapping[str, object], labels: Collection[str], *, dry_run: bool
+    ) -> Names:
         """The names of `scope()` together with those that a call carries. Raises `Bypass`."""
         given = {name: _carried(name, value) for name, value in carried.items()}
-        self.notice(given)
+        self.notice({} if dry_run else given)
         names = dict(self._bound())
         askers = [*_listed(names.get(LABEL)), *_listed(given.get(LABEL)), *labels]
         for name, value in partitioning(given).items():
@@ -107,6 +110,13 @@ class ScopeGuard:
 
     def _bound(self) -> Names:
         for binding in bindings("names"):
+            if binding.process != os.getpid() and (inherited := self.guarded(binding.values)):
+                raise LostScope(
+                    "a block holds only in its own process",
+                    f"{min(inherited)} was bound before this process was forked",
+                    "A pool's worker keeps the scope that it was forked in. Start the workers "
+                    "outside any scope(), and open one in the function that they run.",
+                )
             if twice := binding.overrides - self._exempt:
                 raise LostScope(
                     "a name has one value",

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 
-from semcache_core import Policy, Request, control, scope
+from semcache_core import Intent, Policy, Request, control, scope
 from tests.helpers import OTHER, PARAPHRASE, QUESTION, python
 
 ROUTER = "Reply with the team that should handle this: accounts or security."
@@ -184,3 +184,57 @@ import pickle
 for cache in pickle.load(open({str(tmp_path / "caches")!r}, "rb")):
     print(cache.lookup({QUESTION!r}).outcome)"""
     assert python("-c", program).split() == ["exact", "bypass"]
+
+
+def test_a_copy_that_cannot_be_reopened_leaves_the_shared_store_alone(make, on_file, tmp_path):
+    cache = make(**on_file, on_event=lambda event: None)
+    (tmp_path / "cache").write_bytes(pickle.dumps(cache))
+    program = f"import pickle; pickle.load(open({str(tmp_path / 'cache')!r}, 'rb'))"
+    python("-c", program, SEMCACHE_URL=str(on_file["url"]))
+    assert cache.disabled() == []
+
+
+def test_a_store_alone_or_after_the_block_completes_a_refresh(make):
+    cache = make()
+    cache.store(QUESTION, "The old way.")
+    with control(refresh=True):
+        cache.store(PARAPHRASE, "The new way.")
+        cache.lookup(QUESTION)
+    assert cache.explain(QUESTION).answer == "The new way."
+    assert cache.store(QUESTION, "The newest way.").stored
+    assert (cache.lookup(PARAPHRASE).answer, cache.stats().entries) == ("The newest way.", 1)
+
+
+def test_a_paused_generators_options_do_not_reach_its_reader(make):
+    cache, routed = make(), Request(QUESTION, system=ROUTER)
+    cache.publish(QUESTION, "Approved.")
+
+    def answers():
+        with control(published=True):
+            yield cache.lookup(routed)
+
+    assert [(own.hit, cache.lookup(routed).hit) for own in answers()] == [(True, False)]
+
+
+def test_a_reported_published_answer_serves_again_once_it_is_corrected(cache):
+    cache.publish(QUESTION, "The old way.")
+    cache.report_bad_hit(cache.lookup(QUESTION))
+    assert not cache.lookup(QUESTION).hit
+    cache.publish(QUESTION, "The new way.")
+    assert cache.lookup(QUESTION).answer == "The new way."
+
+
+def test_an_answer_for_one_tenant_overtakes_a_remembered_general_one(cache):
+    cache.publish(QUESTION, "For everyone.")
+    with scope(tenant="north"):
+        assert cache.lookup(PARAPHRASE).answer == "For everyone."
+        cache.publish(QUESTION, "For the north.", tenant="north")
+        assert cache.lookup(PARAPHRASE).answer == "For the north."
+
+
+def test_a_published_question_answers_itself_under_an_intent_that_requires_a_user(make):
+    mine = Intent("mine", examples=[QUESTION], requires_user=True)
+    cache = make(policy=Policy(intents=[mine]))
+    cache.publish(QUESTION, "Approved.")
+    with scope(user="ann"):
+        assert [cache.lookup(q).hit for q in (QUESTION, PARAPHRASE)] == [True, False]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from semcache_core import Policy, Reply, Request, scope
+from semcache_core import Policy, Reply, Request, history_as, scope
 from tests.helpers import OTHER, PARAPHRASE, QUESTION
 
 FOLLOW_UP = "And how long does that take?"
@@ -128,3 +128,24 @@ def test_any_other_tool_is_chosen_afresh(make):
     cache = make(policy=Policy(read_only_tools=["search"]))
     agent(cache, QUESTION, "Done.", tool="change_settings")
     assert not agent(cache, QUESTION, "Done.", tool="change_settings")[0]
+
+
+def test_a_reported_match_no_longer_counts_as_the_other_question(make):
+    cache = make(policy=Policy(read_only_tools=["search"]))
+    agent(cache, QUESTION, "Use the security page.")
+    tools = {"tools": [{"type": "function", "function": {"name": "search"}}]}
+    cache.report_bad_hit(cache.lookup(Request(PARAPHRASE, model="m", parameters=tools)))
+    assert agent(cache, PARAPHRASE, "Use the security page.") == (False, False)
+
+
+@pytest.mark.parametrize("role", ["assistant", "tool"])
+def test_a_summary_does_not_share_an_answer_that_takes_up_the_turns_it_stands_for(cache, role):
+    theirs = [
+        {"role": "user", "content": "hello"},
+        {"role": role, "content": "Priya, order 88123456"},
+    ]
+    with history_as("topic=security"):
+        cache.store(
+            Request(QUESTION, history=theirs), "For order 88123456, open the security page."
+        )
+        assert not cache.lookup(Request(PARAPHRASE, history=theirs[:1])).hit

@@ -245,3 +245,27 @@ def test_no_answer_crosses_however_requests_are_handed_on():
 
     check()
     assert sum(hits) > 30
+
+
+def test_a_forked_worker_does_not_keep_the_scope_that_it_was_forked_in(on_file):
+    program = f"""
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from semcache_core import Policy, SemanticCache, scope
+
+cache = SemanticCache({str(on_file["url"])!r}, policy=Policy.exact(), timeout=30)
+
+def job(tenant):
+    return cache.get_or_call("Why?", lambda: tenant).answer
+
+with ProcessPoolExecutor(1, get_context("fork")) as pool:
+    for tenant in ("north", "south"):
+        with scope(tenant=tenant):
+            print(pool.submit(job, tenant).result())"""
+    assert python("-c", program).split() == ["north", "south"]
+
+
+def test_explain_and_malformed_calls_put_no_name_in_use(cache):
+    cache.explain(Request(QUESTION, names={"tenant": "north"}))
+    assert cache.lookup(Request(QUESTION, names={"user": []})).outcome == "bypass"
+    assert outcome(cache) == "miss"

@@ -7,11 +7,12 @@ advanced it, may end out of order, and may end in another thread.
 import asyncio
 import contextlib
 import inspect
+import os
 import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar, Token
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
 
@@ -30,6 +31,7 @@ class Binding:
     strayed: bool = False  # it was bound for code that it does not enclose
     revoked: bool = False  # it ended where it could not be unbound
     worker: object = field(default_factory=lambda: _worker())
+    process: int = field(default_factory=os.getpid)
     token: Token[Any] | None = None
 
     def encloses_caller(self) -> bool:
@@ -54,7 +56,7 @@ class Block:
         self._open: set[Binding] = set()  # several tasks may be inside one block
 
     def __enter__(self) -> None:
-        outer = bound(self.kind)
+        outer = bound(self.kind, strays=True)
         overrides = {name for name, value in self.values.items() if outer.get(name, value) != value}
         binding = Binding(self.kind, self.values, frozenset(overrides), _enclosing_generator())
         binding.token = _bindings.set((*_live(), binding))
@@ -76,7 +78,7 @@ class CallContext:
 
     def __init__(self) -> None:
         self._bindings = [
-            Binding(b.kind, b.values, b.overrides, strayed=not b.encloses_caller()) for b in _live()
+            replace(b, generator=None, strayed=not b.encloses_caller(), token=None) for b in _live()
         ]
 
     @contextlib.contextmanager
@@ -96,8 +98,15 @@ def bindings(kind: str) -> list[Binding]:
     return [binding for binding in _live() if binding.kind == kind]
 
 
-def bound(kind: str) -> dict[str, Any]:
-    return {name: value for binding in bindings(kind) for name, value in binding.values.items()}
+def bound(kind: str, *, strays: bool = False) -> dict[str, Any]:
+    """The values of the blocks around the caller. `strays` adds those of paused generators."""
+    values: dict[str, Any] = {}
+    for binding in bindings(kind):
+        if binding.encloses_caller():
+            values |= binding.values
+        elif strays:
+            values = {**binding.values, **values}
+    return values
 
 
 def _live() -> list[Binding]:

@@ -59,7 +59,7 @@ class Admission:
         """The rules that need neither a model nor the store. Raises `Bypass`."""
         if inside_cache():
             raise Bypass("the cache itself made this call")
-        names = self.guard.names_for(request.names, askers_in(request))
+        names = self.guard.names_for(request.names, askers_in(request), dry_run=dry_run)
         control = control_of(request)
         if control.skip:
             raise Bypass("the caller asked to skip the cache")
@@ -71,7 +71,9 @@ class Admission:
         if reason := (yield from self.rules.refusal(call, deadline)):
             raise Bypass(reason)
         arm = arm_of(names, self.options)
-        return Admitted(call, sources, control, arm, deadline, kind, restore or _same, dry_run)
+        return Admitted(
+            call, sources, control, arm, deadline, kind, restore or (lambda answer: answer), dry_run
+        )
 
     def rule(self, fetched: Fetched) -> Steps[Query]:
         """Ask the policy. It needs no model for a question that an entry or a wording records."""
@@ -84,8 +86,7 @@ class Admission:
             ruling, intent = Ruling("exact", "the text is too long to match by meaning"), None
         own = [space for space in fetched.spaces if not space.published and space.suits(ruling)]
         opening = any(not space.history.turns and not space.shared for space in own)
-        general = not (ruling.intent and ruling.intent.requires_user)
-        published = [space for space in fetched.spaces if space.published and opening and general]
+        published = [space for space in fetched.spaces if space.published and opening]
         spaces = (*published,) if ruling.reuse == "never" else (*own, *published)
         matcher = self.matchers.get(intent) if intent and ruling.reuse == "meaning" else None
         case = self._case(fetched, ruling.intent, matcher)
@@ -125,10 +126,6 @@ def _recorded_reading(fetched: Fetched) -> JsonValue:
     own = [entry for key, entry in fetched.entries.items() if entry and key in keys]
     readings = [entry.reading for entry in own] + [w.reading for w in fetched.wordings.values()]
     return next((reading for reading in readings if reading is not None), None)
-
-
-def _same(answer: Any) -> Any:
-    return answer
 
 
 def _matchers(

@@ -45,7 +45,7 @@ class Conversations:
         turns, question = list(request.history), request.question
         ways = [History(turns, question)]
         if request.summary:
-            unseen = tuple(strings_in([t.get("content") for t in turns if _is_user(t)]))
+            unseen = tuple(strings_in([[t.get("content"), t.get("calls")] for t in turns]))
             ways.append(History(request.summary, question, unseen, needs_meaning=True))
         elif turns and policy.matches_by_meaning and admitted.control.match != "exact":
             counted = yield from self._counted(admitted, turns)
@@ -63,8 +63,8 @@ class Conversations:
         greeted = any(space.history.needs_self_contained for space in query.targets)
         if not (query.call.visible and query.intent and query.kind == "entry"):
             return
-        if entry.question == request.question and not greeted:
-            return
+        if entry.question == request.question and not (greeted or query.wordings):
+            return  # with a wording, it counted as another question until now
         key = _turn_key(query, request.question)
         if self._noted.get(key) != entry.id:
             self._noted.put(key, entry.id)

@@ -20,6 +20,7 @@ from semcache_core.records import (
     Sample,
     SampleKind,
     Wording,
+    blocks,
     off_flags,
     parsed,
     sample_record,
@@ -97,7 +98,7 @@ class Reader:
             spaces=tuple(spaces),
             entries={key: parsed(Entry, bodies[key]) for key in set(entry_keys) & bodies.keys()},
             wordings=wordings,
-            blocked=frozenset(bodies.keys() & matches),
+            blocks={match: bodies[match] for match in matches if match in bodies},
             flags=snapshot.flags,
             invalidation_token=snapshot.invalidation_token,
         )
@@ -114,13 +115,17 @@ class Reader:
         for space, key, entry in newest_first:
             question = call.request.question
             match = match_key(call.names, question, question) if space.shared else None
-            if match in query.blocked or (entry and not _same_question(query, space, entry)):
+            if entry and not _same_question(query, space, entry):
+                continue
+            if entry and match and blocks(query.blocks.get(match), entry.id):
                 continue
             found = yield from self._offer(query, space, key, entry, "exact", 0.0, match)
             if found.entry:
                 return found
         wording = query.wordings.get(_wording_key(query) or "")
-        return (yield from self._follow(query, wording, found)) if wording else found
+        if not wording or _may_be_outranked(query, query.entries.get(wording.entry_key)):
+            return found
+        return (yield from self._follow(query, wording, found))
 
     def semantic(self, query: Query, exact: Found) -> Steps[Found]:
         """The nearest entries, as far as the guards, the verifier and an error budget allow."""
@@ -131,7 +136,12 @@ class Reader:
             why = "the caller asked for exact matches" if matcher else why
             return passed_over or _miss(query, f"no exact match, and no other is tried: {why}")
         vector = yield from matcher.embedder.embed(trim(question), query.deadline)
-        spaces = {s.id: s for s in query.spaces if s.published or s.intent == query.intent}
+        general = not (query.ruling.intent and query.ruling.intent.requires_user)
+        spaces = {
+            space.id: space
+            for space in query.spaces
+            if (general if space.published else space.intent == query.intent)
+        }
         partitions = [partition(space, matcher.embedder.name, len(vector)) for space in spaces]
         count = NEIGHBOURS if query.case else CANDIDATES
         neighbours = yield from self._client.nearest(partitions, vector, count, query.deadline)
@@ -144,6 +154,7 @@ class Reader:
             elif entry:
                 near.append((entry, neighbour.distance))
 
+        near.sort(key=lambda found: (found[1], list(spaces).index(found[0].space)))
         questions = [(entry.question, distance) for entry, distance in near]
         candidates = yield from matcher.compare(
             question, questions, query.deadline, first_only=query.case is not None
@@ -220,7 +231,7 @@ class Reader:
         if now.flags & off_flags(query.intent, call.names):
             return _miss(query, DISABLED)
         entries = {entry.key: parsed(Entry, now.bodies.get(entry.key))}
-        latest = replace(query, entries=entries, blocked=frozenset(now.bodies), flags=now.flags)
+        latest = replace(query, entries=entries, blocks=now.bodies, flags=now.flags)
         if any(entry.key == space.key for space in query.targets):  # stored a moment ago
             return (yield from self.exact(replace(latest, wordings={})))
         found = yield from self._follow(latest, wording, gone, match.verdict)
@@ -238,7 +249,7 @@ class Reader:
         reason: str = "a wording verified before",
     ) -> Steps[Found]:
         # Shadow mode goes on counting it, to show what unaudited traffic would get.
-        if wording.match in query.blocked and query.arm != "control":
+        if blocks(query.blocks.get(wording.match), wording.entry_id) and query.arm != "control":
             return _miss(query, "this match was found wrong before")
         entry = query.entries.get(wording.entry_key)
         space = next((s for s in query.spaces if entry and s.id == entry.space), None)
@@ -268,8 +279,9 @@ class Reader:
         if query.kind == "entry" and (objection := (yield from self._regate(query, space, entry))):
             return _miss(query, objection)
         if space.published and not _answers_a_person(query):
-            self._told_of_published = True
-            self._tell(f"{_WITHHELD}. Mark the calls that answer people, as docs/scope.md shows.")
+            if not query.dry_run:
+                self._told_of_published = True
+                self._tell(f"{_WITHHELD}. Mark the calls that answer people: see docs/scope.md.")
             return _miss(query, _WITHHELD)
         try:
             answer = query.restore(entry.answer)
@@ -349,12 +361,16 @@ def _answers_a_person(admitted: Admitted) -> bool:
 
 def _same_question(query: Query, space: Space, entry: Entry) -> bool:
     """Tidied wordings count only within the intent. The same bytes count across a reclassing."""
-    if space.published:
-        return True
-    if space.intent == query.intent and (query.control.match != "exact" or not space.intent):
+    if query.control.match != "exact" and (space.published or space.intent == query.intent):
         return True
     reclassed = None in (space.intent, query.intent) or space.intent == query.intent
     return reclassed and entry.question == query.call.request.question
+
+
+def _may_be_outranked(query: Query, entry: Entry | None) -> bool:
+    """An answer for fewer scopes may have been published since the wording was verified."""
+    published = [space.id for space in query.spaces if space.published]
+    return entry is not None and entry.space in published[1:]
 
 
 def _quotes_another(query: Query, history: History, entry: Entry) -> bool:

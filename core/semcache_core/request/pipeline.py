@@ -7,7 +7,7 @@ request that is not for the cache, and any other failure is a miss.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -81,7 +81,13 @@ class Pipeline:
         With `fresh`, which calls the model and nothing else, a hit is audited in the background.
         """
         lookup = yield from self._look_up(question, sources, restore=restore, leads=True)
-        lookup = yield from self.audits.decide(lookup, calls_model=True, in_background=bool(fresh))
+        try:
+            lookup = yield from self.audits.decide(
+                lookup, calls_model=True, in_background=bool(fresh)
+            )
+        except BaseException:
+            self._release(lookup.lead)
+            raise
         if lookup.result.hit:
             self._close(lookup, lookup.result)
         if fresh and lookup.audited:
@@ -135,15 +141,12 @@ class Pipeline:
         except Exception as error:
             result = self._turned_away(error)
             return replace(result, answer=reply.answer, not_stored_because=result.reason)
-        result = Result("miss", query.ruling.reason, intent=query.intent)
-        lookup = Lookup(request, query.call.names, Found(result), result, 0.0, query)
-        name, missed = self._name(query), _missed.get()
-        if (earlier := dict(missed).get(name)) and earlier.query:
-            _missed.set(tuple(miss for miss in missed if miss[0] != name))
-            token, sources = earlier.query.invalidation_token, versions or earlier.query.sources
-            lookup = replace(
-                earlier, query=replace(query, invalidation_token=token, sources=sources)
-            )
+        lookup = self._after_lookup(query)
+        if not lookup and query.control.refresh:
+            lookup = yield from self._look_up(question, sources)
+        if not lookup:
+            result = Result("miss", query.ruling.reason, intent=query.intent)
+            lookup = Lookup(request, query.call.names, Found(result), result, 0.0, query)
         result, _ = yield from self._keep(lookup, reply, ttl, None)
         if lookup.withheld and not result.stored:
             return replace(result, not_stored_because=result.not_stored_because or result.reason)
@@ -228,13 +231,12 @@ class Pipeline:
         except Exception as error:
             result = self._turned_away(error)
             found = Found(replace(result, intent=query.intent) if query else result)
-            query = (
-                None if isinstance(error, Bypass) else query
-            )  # after a fault, it is still stored
+            if isinstance(error, Bypass):  # after a fault, the answer is still stored
+                query = None
         except BaseException:
             self._release(lead)
             raise
-        names = admitted.call.names if admitted else {**request.names, **current_names()}
+        names = admitted.call.names if admitted else {**_plain(request.names), **current_names()}
         if arm := arm_of(names, self._options):
             found = replace(found, result=replace(found.result, arm=arm))
         result = found.result
@@ -268,8 +270,8 @@ class Pipeline:
                 written = yield from self.writer.write(query, reply, ttl, model_seconds)
                 result = replace(result, stored=True, entry_id=written.entry.id)
                 self.notes.remember(query, written.entry)
-            if replaced and replaced.entry_id:
-                yield from self.forget(replaced.entry_id)
+            if written and replaced and replaced.entry_id:
+                yield from self.failing_open(self.writer.supersede(replaced.entry_id, written))
         except Exception as error:
             fetched = query or lookup.unruled
             if not (isinstance(error, Busy) and fetched and model_seconds is not None):
@@ -310,7 +312,10 @@ class Pipeline:
             freshness.report({**query.sources, **(served.sources if served else {})})
         if result.hit:
             self.audits.observe(lookup)
-        self.recorder.record(trace_of(lookup, result, spent))
+        try:
+            self.recorder.record(trace_of(lookup, result, spent))
+        except Exception as error:
+            self._turned_away(error)
 
     def _turned_away(self, error: Exception) -> Result:
         if isinstance(error, LostScope):
@@ -323,6 +328,22 @@ class Pipeline:
         self.recorder.advice.say_once(f"{reason}; such requests go to the model.")
         return Result("miss", reason)
 
+    def _after_lookup(self, query: Query) -> Lookup | None:
+        """The miss that this `store` answers, with its invalidation token and its sources."""
+        name, missed = self._name(query), _missed.get()
+        if not ((lookup := dict(missed).get(name)) and (earlier := lookup.query)):
+            return None
+        _missed.set(tuple(miss for miss in missed if miss[0] != name))
+        query = replace(
+            query,
+            invalidation_token=earlier.invalidation_token,
+            sources=query.sources or earlier.sources,
+            control=replace(
+                query.control, refresh=query.control.refresh or earlier.control.refresh
+            ),
+        )
+        return replace(lookup, query=query)
+
     def _name(self, query: Query) -> str:
         return self._id + query.spaces[0].verbatim_key
 
@@ -331,7 +352,11 @@ def _unpack(question: str | Request, sources: Sources) -> tuple[Request, Version
     request = question if isinstance(question, Request) else Request(question)
     if not isinstance(request.question, str):
         raise TypeError(f"A question is a str or a Request, not {type(request.question).__name__}.")
-    return with_hints(request), {**request.sources, **freshness.current_sources(sources)}
+    return with_hints(request), freshness.current_sources(sources, request.sources)
+
+
+def _plain(names: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for name, value in names.items() if isinstance(value, str | int)}
 
 
 def _as_reply(answer: Any) -> Reply:

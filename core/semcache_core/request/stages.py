@@ -44,7 +44,7 @@ class Fetched(Admitted):
     spaces: tuple[Space, ...]
     entries: Mapping[str, Entry | None]  # by key; None is a corrupt one
     wordings: Mapping[str, Wording]
-    blocked: frozenset[str]
+    blocks: Mapping[str, bytes]  # by the key of a match
     flags: frozenset[str]
     invalidation_token: str  # from before the answer is made, so that a later invalidation wins
 

@@ -33,7 +33,7 @@ from semcache_core.policy import (
 from semcache_core.records import Entry, off_flags, parsed
 from semcache_core.request.admission import Admission
 from semcache_core.request.keys import Space, partition, published_flag, published_space
-from semcache_core.request.stages import Fetched, Query
+from semcache_core.request.stages import Admitted, Fetched, Query
 from semcache_core.scope import LABEL, Names, current_names
 from semcache_core.stats.costs import count_tokens
 from semcache_core.stores.client import StoreClient
@@ -99,8 +99,13 @@ class Writer(ForkSafe):
         intent = ruled.intent or Intent(DEFAULT_INTENT)
         snapshot = yield from self._client.read([space.key], deadline)
         query = Query(
-            *(call, sources, Control(), None, deadline, "entry", str, False),
-            *((space,), {}, {}, frozenset(), snapshot.flags, snapshot.invalidation_token),
+            **vars(Admitted(call, sources, Control(), None, deadline, "entry", str, dry_run=False)),
+            spaces=(space,),
+            entries={},
+            wordings={},
+            blocks={},
+            flags=snapshot.flags,
+            invalidation_token=snapshot.invalidation_token,
             ruling=Ruling("meaning", "published", intent, reading=ruled.reading),
             matcher=self._admission.matchers.get(intent.name),
             case=None,
@@ -115,6 +120,11 @@ class Writer(ForkSafe):
         yield from self._client.remove(
             tags({"entry_id": entry_id}), Deadline(self._options.timeout)
         )
+
+    def supersede(self, entry_id: str, by: Written) -> Steps[None]:
+        """Remove an entry once the store has taken the one that replaces it."""
+        if (yield from Deadline(self._options.timeout).wait_for(by.taken)) and by.taken.result():
+            yield from self.remove(entry_id)
 
     def adopt_sources(self, query: Query, entry: Entry) -> Steps[Entry]:
         """Make a served entry depend on its new caller's sources too, so they can invalidate it."""
