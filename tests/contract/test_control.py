@@ -8,7 +8,7 @@ import pytest
 from semcache_core import Intent, Policy, Request, control, scope
 from tests.helpers import OTHER, PARAPHRASE, QUESTION, python
 
-ROUTER = "Reply with the team that should handle this: accounts or security."
+SUPPORT = "You are the support assistant of a web shop."
 TOOL = {"type": "function", "function": {"name": "search"}}
 
 
@@ -94,7 +94,7 @@ def test_bad_options_raise_in_a_block_and_bypass_with_a_call(make):
 @pytest.mark.parametrize(
     "around",
     [
-        {"system": ROUTER},
+        {"system": SUPPORT},
         {"context": ["Grade this question: ", ""]},
         {"parameters": {"tools": [TOOL]}},
     ],
@@ -206,14 +206,14 @@ def test_a_store_alone_or_after_the_block_completes_a_refresh(make):
 
 
 def test_a_paused_generators_options_do_not_reach_its_reader(make):
-    cache, routed = make(), Request(QUESTION, system=ROUTER)
+    cache, prompted = make(), Request(QUESTION, system=SUPPORT)
     cache.publish(QUESTION, "Approved.")
 
     def answers():
         with control(published=True):
-            yield cache.lookup(routed)
+            yield cache.lookup(prompted)
 
-    assert [(own.hit, cache.lookup(routed).hit) for own in answers()] == [(True, False)]
+    assert [(own.hit, cache.lookup(prompted).hit) for own in answers()] == [(True, False)]
 
 
 def test_a_reported_published_answer_serves_again_once_it_is_corrected(cache):
