@@ -135,7 +135,7 @@ def word_matrix(texts: list[str], english: set[str]) -> Any:
 
 
 def fit(matrix: Any, labels: Any) -> Any:
-    return LogisticRegression(C=30, max_iter=150).fit(matrix, labels)
+    return LogisticRegression(C=30, max_iter=200).fit(matrix, labels)
 
 
 def validate(name: str, matrix: Any, labels: Any, sources: Any) -> None:

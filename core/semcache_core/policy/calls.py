@@ -22,6 +22,10 @@ _SERVER_STATE = """conversation conversation_id thread_id background previous_re
 _SERVER_TOOLS = """web_search web_search_options search_parameters enable_search enable_web_search
     search_domain_filter search_recency_filter connectors mcp_servers data_sources built_in_tool
     built_in_tools compound_custom""".split()
+_SYSTEM_PROMPTS = ("system", "instructions", "system_instruction", "system_prompt", "preamble")
+_FORMATS = """response_format format response_schema response_json_schema json_mode grammar
+    structured_outputs guided_choice guided_json guided_regex guided_grammar logit_bias logprobs
+    top_logprobs""".split()
 _SEARCHING_MODEL = re.compile(r"-search|deep-research|sonar|:online|(?:^|/)compound\b")
 # Groups whose keys are the caller's own words, and so are no settings.
 _NOT_SETTINGS = re.compile(r"(?i)metadata|labels|headers|query|schema|format|variables|speaker")
@@ -114,17 +118,23 @@ def is_tool_result(turn: Mapping[str, Any]) -> bool:
 def wants_structure(request: Request) -> bool:
     """Whether plain text would not do for an answer."""
     settings = _flattened(request.parameters)
-    names = ("response_format", "format", "response_schema", "json_mode")
     return bool(
         request.output_schema
-        or any(format_ and format_ != {"type": "text"} for format_ in map(settings.get, names))
+        or any(format_ and format_ != {"type": "text"} for format_ in map(settings.get, _FORMATS))
         or settings.get("tool_choice") not in (None, "auto", "none", {"type": "auto"})
     )
 
 
-def offers_tools(request: Request) -> bool:
+def is_question_alone(request: Request) -> bool:
+    """Whether the model gets no system prompt, context or tools with the question."""
+    tools = map(_flattened(request.parameters).get, ("tools", "functions"))
+    return not (system_prompts(request) or request.context or any(tools))
+
+
+def system_prompts(request: Request) -> list[str]:
+    """Some integrations take theirs as a setting."""
     settings = _flattened(request.parameters)
-    return bool(settings.get("tools") or settings.get("functions"))
+    return list(filter(None, strings_in([request.system, *map(settings.get, _SYSTEM_PROMPTS)])))
 
 
 def _flattened(parameters: Mapping[str, Any]) -> dict[str, Any]:

@@ -135,12 +135,16 @@ def mentions(texts: Iterable[str], names: Iterable[str]) -> bool:
 
 
 def may_differ_in_language(a: str, b: str) -> bool:
-    """Keywords have no grammar to tell their language by, so only shared words may be unknown."""
-    ours, theirs = _spellings(a).keys(), _spellings(b).keys()
-    return any(
-        GRAMMAR.isdisjoint(words) and not all(w.isdigit() or _is_word(w) for w in words - other)
-        for words, other in [(ours, theirs), (theirs, ours)]
-    )
+    """Keywords have no grammar to tell their language by, only their spelling and their order."""
+
+    def seems_foreign(words: list[str], other: list[str]) -> bool:
+        if not (words and GRAMMAR.isdisjoint(words)):
+            return False
+        adjective_last = words[-1] in other[:-1] and words[-1].endswith(("ic", "al", "ive", "ble"))
+        return adjective_last or not all(w.isdigit() or _is_word(w) for w in {*words} - {*other})
+
+    ours, theirs = list(_spellings(a)), list(_spellings(b))
+    return seems_foreign(ours, theirs) or seems_foreign(theirs, ours)
 
 
 def _spellings(text: str) -> dict[str, bool]:

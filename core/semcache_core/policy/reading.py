@@ -16,7 +16,7 @@ from semcache_core._runtime.steps import Steps
 from semcache_core._runtime.vectors import Vector, distance
 from semcache_core.matching.embedders import Embedder
 from semcache_core.matching.wording import canonical, trim
-from semcache_core.policy.calls import MAX_QUESTION_CHARACTERS
+from semcache_core.policy.calls import MAX_QUESTION_CHARACTERS, system_prompts
 from semcache_core.policy.classifiers import (
     GRAMMAR,
     Inspector,
@@ -64,7 +64,11 @@ _QUOTED = re.compile(r"[\"\u201c][^\"\u201d]{12,}[\"\u201d]|(?<!\w)'.{12,}'(?!\w
 _STANDING_ORDER = re.compile(
     r"\b(?:from now|every|each|whatever|anything|all my|next|following|act as)", re.IGNORECASE
 )
-_REACT_FORMAT = re.compile(r"(?m)^(?:Thought|Action(?: Input)?|Observation|(?:Final )?Answer):.*")
+# A ReAct agent's format, and asking the user to reword, both look like orders to transform.
+_NO_ORDER = re.compile(
+    r"(?m)^(?:Thought|Action(?: Input)?|Observation):.*"
+    r"|\b(?:[Aa]sk|[Hh]ave|[Ii]nvite) (?:them|the \w+) (?:to )?re(?:phrase|word|state)\b"
+)
 _THE_QUESTION = re.compile(r"(?i)\b(?:this|the|following) (?:user's )?(?:question|query)\b")
 _ANSWER_IT = re.compile(
     r"(?i)\b(?:answer\w*|respon\w+|reply to|address|help\w*) (?:\S+ ){0,4}(?:question|query)"
@@ -76,10 +80,13 @@ _POINTING = re.compile(
     r"|^\W*(?:and|but|or|so|(?:what|how) about)\b",
     re.IGNORECASE,
 )
+# The "it" of "is it safe to fly" stands for nothing, as does the "they" of "do they speak Thai in".
+_EMPTY_PRONOUN = re.compile(
+    r"(?:^|\b(?:is|was|do|does|did|will|would|can|could|might) )(?:it|they) (?:\w+ ){0,5}?"
+    r"(?:to|that|if|when|whether|for|until|before|in|like|called|by)\b"
+)
 _PRONOUN = re.compile(
-    r"\b(?:he|she|him|his|her|them|their|its"
-    # Not the "it" of "is it safe to fly", nor the "they" of "what do they speak in Peru".
-    r"|(?:it|they)(?! (?:\w+ ){0,5}(?:to|that|if|when|whether|for|until|before|in|like|called)\b)"
+    r"\b(?:he|she|him|his|her|they|them|their|its?"
     r"|(?:this|that|these|those)(?: (?!app|site|service|card|week|month|year|term)\w+)?$)\b"
 )
 _NO_SUBJECT = GRAMMAR | {"much", "many", "long", "often", "hi", "hello", "hey", "tell", "get"}
@@ -101,7 +108,7 @@ class Reading(BaseModel, frozen=True):
         """The reading if the caller says that the text is a general question."""
         return Reading(
             by=self.by,
-            material=_more_than_a_question(request),
+            material=_TOLD if self.material == _TOLD else _more_than_a_question(request),
             leans_on_history=bool(_POINTING.search(request.question[:MAX_QUESTION_CHARACTERS])),
             nearest_intent=self.nearest_intent,
         )
@@ -250,7 +257,8 @@ def _question_after_context(prompt: str) -> str | None:
 def _lacks_its_subject(question: str) -> bool:
     """Whether a pronoun comes before anything that it could stand for: "How do I cancel it?"."""
     words = words_in(re.sub(r"\bIT\b|\b[Ii]t's\b", "topic", trim(question)))
-    if len(words) > 12 or not (pronoun := _PRONOUN.search(text := " ".join(words))):
+    text = _EMPTY_PRONOUN.sub("", " ".join(words))
+    if len(words) > 12 or not (pronoun := _PRONOUN.search(text)):
         return False
     before = text[: pronoun.start()].split()
     nouns = not {"a", "an", "the", "my", "our", "your"}.isdisjoint(before)
@@ -270,8 +278,8 @@ def _frames(prompt: str) -> tuple[list[str], list[str]]:
 
 def _instructions(request: Request) -> Iterator[str]:
     """The texts that may tell the model what to do with the question."""
-    for text in filter(None, [request.system, request.template]):
-        yield _REACT_FORMAT.sub("", text) if "Action Input:" in text else text
+    for text in filter(None, [*system_prompts(request), request.template]):
+        yield _NO_ORDER.sub("", text[:_INSTRUCTION_CHARACTERS])
     yield from _schema_texts(request.output_schema)
     for turn in request.history:
         for text in strings_in(turn.get("content")):

@@ -12,7 +12,12 @@ from semcache_core.error_budget import NEIGHBOURS, Decision, ErrorBudget
 from semcache_core.freshness import outdated, tags
 from semcache_core.matching.matcher import CANDIDATES, MATCHES, Matcher, settled
 from semcache_core.matching.wording import canonical, trim
-from semcache_core.policy import MAX_QUESTION_CHARACTERS, offers_tools, takes_up, wants_structure
+from semcache_core.policy import (
+    MAX_QUESTION_CHARACTERS,
+    is_question_alone,
+    takes_up,
+    wants_structure,
+)
 from semcache_core.records import (
     DISABLED,
     NAME_IN_USE,
@@ -354,9 +359,7 @@ def sample_of(
 
 def _answers_a_person(admitted: Admitted) -> bool:
     """Most calls with a prompt around the question are routers, graders and extractors."""
-    request = admitted.call.request
-    alone = not (request.system or request.context or offers_tools(request))
-    return alone or bool(admitted.control.published)
+    return is_question_alone(admitted.call.request) or bool(admitted.control.published)
 
 
 def _same_question(query: Query, space: Space, entry: Entry) -> bool:
