@@ -19,6 +19,7 @@ from training.pairs import tuning_pairs
 from training.tuning import batches, tuned
 
 BATCH, LEARNING_RATE, MAX_TOKENS = 32, 1e-3, 128
+KEPT = 0.12  # of the weights from before, which keeps the model wary in fields that the pairs lack
 
 
 def main() -> None:
@@ -28,7 +29,8 @@ def main() -> None:
     pairs = tuning_pairs(parser.parse_args().data, cache(MiniLM(MINILM.locate())), rng)
     save = partial(save_file, filename=VERIFIER_TUNING)
     start = load_file(VERIFIER_TUNING) if VERIFIER_TUNING.exists() else {}
-    save(tuned(batches(pairs, BATCH, rng), start, MAX_TOKENS, LEARNING_RATE, save))
+    end = tuned(batches(pairs, BATCH, rng), start, MAX_TOKENS, LEARNING_RATE, save)
+    save({name: (1 - KEPT) * end[name] + KEPT * start.get(name, end[name]) for name in end})
 
 
 if __name__ == "__main__":

@@ -3,13 +3,13 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise, takewhile
 
 from semcache_core.matching import vocabulary as known
-from semcache_core.matching.wording import canonical, trim
+from semcache_core.matching.wording import canonical, standardised
 
 _NUMBER = r"(?:(?<![\w)])-)?(?:\d+(?:[.,:/]\d+)*|(?<!\w)\.\d+)"
 _WORD = re.compile(rf"{_NUMBER}|°[cf]\b|[^\W\d_]+|[%$£€¥₹]")
@@ -27,6 +27,7 @@ _SYMBOL = re.compile(
 _QUOTED = re.compile(r"`([^`]+)`|\"([^\"]+)\"|(?<!\w)'([^']+)'(?!\w)")
 _NAME = re.compile(r"(?<![.?!:] )(?<!^)\b[A-Z][A-Za-z]*\b")
 _SEARCH_FILTER = re.compile(r"\b[a-z]+:\S+")  # may stand anywhere in a query
+_SENTENCE_END = re.compile(r"(?<=[.?!]) ")
 _DIRECTIONS = {"from": "from", "to": "to", "into": "to", "than": "than"}
 
 
@@ -47,13 +48,22 @@ def veto(a: str, b: str) -> str | None:
     return None
 
 
+def stems(words: Sequence[str]) -> set[str]:
+    """Roughly, and only of the words that say what a question is about."""
+    content = set(words) - known.FUNCTION_WORDS - known.NEGATIONS
+    return {word.removesuffix("s")[:4] for word in content}
+
+
 @lru_cache(1024)
 def _read(question: str) -> _Question:
-    text, form = trim(question), canonical(question)
-    spelled_out = re.sub(r"n't\b", " not", form.lower())
-    words = _WORD.findall(re.sub(r"(?<=\d),(?=\d{3}\b)", "", spelled_out))
+    form = canonical(text := standardised(question))
     names = [] if text.isupper() or text.istitle() else _NAME.findall(text)
-    return _Question(text, form, tuple(words), frozenset(names) - {"I", "Im"})
+    return _Question(text, form, _words(form), frozenset(names) - {"I", "Im"})
+
+
+def _words(text: str) -> tuple[str, ...]:
+    spelled_out = re.sub(r"n't\b", " not", text.lower())
+    return tuple(_WORD.findall(re.sub(r"(?<=\d),(?=\d{3}\b)", "", spelled_out)))
 
 
 def _numbers(a: _Question, b: _Question) -> bool:
@@ -127,9 +137,18 @@ def _letter_case(a: _Question, b: _Question) -> bool:
 
 
 def _negation(a: _Question, b: _Question) -> bool:
-    ours, theirs = (sum(w in known.NEGATIONS for w in q.words) for q in (a, b))
-    implied = any(w.startswith(tuple(known.IMPLIED_NEGATION)) for w in set(b.words) - set(a.words))
-    return ours > theirs and not implied
+    """A sentence of a has more negations than b, which has no word that could stand for one."""
+
+    def negations(words: Sequence[str]) -> int:
+        return sum(word in known.NEGATIONS for word in words)
+
+    # A sentence of background that b lacks is for the verifier to weigh.
+    ours, theirs = (_SENTENCE_END.split(q.form) for q in (a, b))
+    sentences = map(_words, ours) if len(ours) > len(theirs) else [a.words]
+    return any(
+        negations(words) > negations(b.words) and stems(b.words) <= stems(words)
+        for words in sentences
+    )
 
 
 def _opposites(a: _Question, b: _Question) -> bool:

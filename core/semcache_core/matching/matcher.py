@@ -1,15 +1,18 @@
 """Picks, from the nearest entries, one that asks the same thing."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+from semcache_core._runtime import vectors
 from semcache_core._runtime.deadline import Deadline
 from semcache_core._runtime.digests import digest
 from semcache_core._runtime.steps import Steps
 from semcache_core.matching.embedders import Embedder
 from semcache_core.matching.guards import veto
 from semcache_core.matching.verifiers import Verifier
+from semcache_core.matching.wording import standardised, without_introduction
 from semcache_core.types import Candidate
 
 CANDIDATES = 5
@@ -19,6 +22,7 @@ _ESCALATION_SECONDS = 5.0  # for a plain function; an LLMJudge has its own timeo
 NEAR, VERIFIED = "within the near distance", "verified as the same question"
 ESCALATED, WITHIN_BUDGET = f"{VERIFIED} on escalation", "within the error budget"
 MATCHES = (NEAR, VERIFIED, ESCALATED, WITHIN_BUDGET)
+_TOO_FAR = "no stored question is near enough"
 _DIFFER = "the questions differ in {}".format
 REVERSALS = tuple(map(_DIFFER, ("opposite words", "who does what to whom")))
 
@@ -51,24 +55,36 @@ class Matcher:
         if self.verifier.timeout:
             deadline = Deadline(self.verifier.timeout)
         for stored, distance in nearest:
+            asked, score = without_introduction(question, stored), None
             if distance > self.far:
-                too_far = Candidate(stored, distance, "no stored question is near enough")
-                return [*candidates, too_far]
-            score = None
-            if difference := veto(stored, question):
+                distance = min(distance, (yield from self._respelled(stored, asked, deadline)))
+            if distance > self.far:
+                verdict = _TOO_FAR
+            elif difference := veto(stored, asked):
                 verdict = _DIFFER(difference)
             elif distance < self.near:
                 verdict = NEAR
             else:
                 verifications += 1
-                verify = partial(self.verifier.confidence, stored, question)
+                verify = partial(self.verifier.confidence, stored, asked)
                 score = yield from deadline.spend(self.verifier.pool, verify)
                 same = score >= self.confidence
                 verdict = VERIFIED if same else "the verifier found the questions different"
             candidates.append(Candidate(stored, distance, verdict, score))
             if verdict in MATCHES or verifications == (1 if first_only else _VERIFICATIONS):
                 break
+        while [candidate.verdict for candidate in candidates[-2:]] == [_TOO_FAR] * 2:
+            candidates.pop()
         return candidates
+
+    def _respelled(self, stored: str, question: str, deadline: Deadline) -> Steps[float]:
+        """The distance without typing errors, one of which can carry a question far away."""
+        written = standardised(stored), standardised(question)
+        if not self.verifier.as_meant or (meant := self.verifier.as_meant(*written)) == written:
+            return math.inf
+        ours = yield from self.embedder.embed(meant[0], deadline)
+        theirs = yield from self.embedder.embed(meant[1], deadline)
+        return max(vectors.distance(ours, theirs), self.near)  # a guess is always verified
 
     def unsure_of(self, candidates: Sequence[Candidate]) -> Candidate | None:
         """The one candidate that is worth escalating, where nothing has matched."""

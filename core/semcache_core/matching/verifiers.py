@@ -67,6 +67,7 @@ class Verifier:
     same: Compare
     pool: WorkerPool
     timeout: float | None = None
+    as_meant: Callable[[str, str], tuple[str, str]] | None = None  # a pair without typing errors
 
     @classmethod
     def of(cls, source: Compare, option: str = "verifier") -> "Verifier":

@@ -49,12 +49,6 @@ NEGATIONS = frozenset(
     """not no never none nothing neither nor without cannot except excluding non cant dont doesnt
     didnt isnt arent wasnt werent wont hasnt havent couldnt shouldnt wouldnt""".split()
 )
-# With one of these, a question can agree with a negated one: "fails" and "does not work".
-IMPLIED_NEGATION = (
-    "unable fail broke declin reject den refus missing forg lost wait still pending stuck wrong "
-    "incorrect trouble problem issue error unknown unrecogni unfamiliar unauthori strange free "
-    "stop apart minus avoid offline"
-).split()
 
 # Each side of a pair contradicts the other side.
 OPPOSITES = [

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from functools import lru_cache
 
-from semcache_core.matching.vocabulary import FUNCTION_WORDS
+from semcache_core.matching.vocabulary import FUNCTION_WORDS, NUMBERS
 
 _REMEMBERED = 16_384  # questions, which the policy keeps short
 _QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
@@ -41,6 +41,23 @@ _TWO_MEANINGS = frozenset(
     august apple amazon shell windows word excel mercury nice reading mobile jersey chad bill
     mark""".split()
 )
+_COUNT = rf"(?:\d+|{'|'.join(NUMBERS)})"
+_CLOCK = rf"\b({_COUNT})(?::00| o'?clock)? ?"
+_INTRODUCTION = re.compile(
+    r"(?:^|(?<=[.!?]) |,? and |, )[Mm]y (?:full )?name is(?: [A-Z][a-z-]+){1,3}(?:[,.]| and\b|$)"
+)
+_ABOUT_THE_NAME = re.compile(r"\b(?:names?|it|its|that)\b", re.IGNORECASE)
+# Other ways to write one thing.
+_STANDARD = [
+    (re.compile(pattern, re.IGNORECASE), standard)
+    for pattern, standard in {
+        r"(?<=[^\W\d]{3}) (?:\?+!|!+\?)[?!]*$": "?",
+        rf"{_CLOCK}(?:a\.m\.|am\b|in the morning)": r"\1 am",
+        rf"{_CLOCK}(?:p\.m\.|pm\b|in the (?:afternoon|evening))": r"\1 pm",
+        rf"\b({_COUNT}) or more\b": r"at least \1",
+        rf"\b({_COUNT}) or (?:fewer|less)\b": r"at most \1",
+    }.items()
+]
 
 
 @lru_cache(_REMEMBERED)
@@ -64,6 +81,22 @@ def canonical(question: str) -> str:
         return match[0] if keep else match[0].lower()
 
     return _PIECES.sub(folded, text)
+
+
+@lru_cache(_REMEMBERED)
+def standardised(question: str) -> str:
+    """The form that the guards and the default verifier read. No key depends on it."""
+    text = trim(question)
+    for pattern, standard in _STANDARD:
+        text = pattern.sub(standard, text)
+    return text
+
+
+def without_introduction(question: str, stored: str) -> str:
+    """Without "My name is ...", which an answer that was made for no name cannot depend on."""
+    rest, found = _INTRODUCTION.subn(" ", trim(question))
+    idle = found and not (_ABOUT_THE_NAME.search(rest) or _INTRODUCTION.search(trim(stored)))
+    return (rest.strip() if idle else "") or question
 
 
 def _case_matters(word: str, position: int) -> bool:

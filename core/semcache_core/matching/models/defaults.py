@@ -79,7 +79,9 @@ def _verifier(folder: Path | None) -> Verifier:
     assert embedder
     model = Sameness(DEBERTA.locate(folder), embedder)
     # A retriever and then its model call ask about the same pair.
-    return Verifier(model.name, lru_cache(4096)(model), model_pool("verifier"))
+    return Verifier(
+        model.name, lru_cache(4096)(model), model_pool("verifier"), as_meant=model.as_meant
+    )
 
 
 def _judge(folder: Path | None) -> Agreement:

@@ -1,19 +1,32 @@
-"""The default verifier: the tuned cross-encoder, weighed with the questions' distance."""
+"""The default verifier: the tuned cross-encoder, weighed with what the questions' words show."""
 
 import json
 import math
+import re
+import unicodedata
 from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 
 from safetensors.numpy import load_file
 
 from semcache_core._runtime.vectors import Vector, distance
-from semcache_core.matching.models.encoders import Deberta, same_odds
+from semcache_core.matching.guards import stems, veto
+from semcache_core.matching.models.encoders import Deberta, Encode, same_odds
 from semcache_core.matching.models.files import FITTED, VERIFIER_TUNING, fingerprint
-from semcache_core.matching.wording import canonical, trim
+from semcache_core.matching.wording import canonical, standardised
 
 WEIGHTS = FITTED / "verifier.json"
 _MOST_TOKENS = 125
+_CLEARLY_NOT, _CLEARLY_SO = 1.1, 3.7  # log odds, past which the other order is not read
+_HIDDEN_VETO, _ONE_WORD_REPLACED = -1.7, -0.6  # log odds: traps that the model takes too lightly
+# Ranks among the model's 128,000 tokens, which are sorted by how often they are written.
+_COMMON, _RARE, _UNKNOWN = 15_000, 35_000, 200_000
+_NAME_RATIO = 4  # a word that ranks this many times higher with a capital is a name
+_WORD = re.compile(r"(?<![\w'./@-])[^\W\d_]{3,}(?![\w/@-]|\.\w)")
+_ENGLISH_ENDING = re.compile(r"(?:s|ed|ing|er|est|ly|ion|ment|able|al|y)$")
+
+Signals = dict[str, float]
 
 
 class Sameness:
@@ -21,24 +34,132 @@ class Sameness:
 
     def __init__(self, folder: Path, embed: Callable[[str], Vector]) -> None:
         self._model = Deberta(folder, load_file(VERIFIER_TUNING))
+        self._lexicon = Lexicon(self._model.tokens)
         self._embed = embed
-        self._weights: dict[str, float] = json.loads(WEIGHTS.read_bytes())
+        self._weights: Signals = json.loads(WEIGHTS.read_bytes())
         self.name = fingerprint(VERIFIER_TUNING) + fingerprint(WEIGHTS)
 
     def __call__(self, a: str, b: str) -> float:
         """The probability that one answer serves both."""
+        a, b = self.as_meant(a, b)
         if not (signals := self.signals(a, b)):
             return 0.0
-        return 1 / (1 + math.exp(-sum(w * signals[name] for name, w in self._weights.items())))
+        weight = self._weights["log_odds"]
+        rest = sum(self._weights[name] * value for name, value in signals.items())
+        rest += self.doubt(a, b)
+        odds = rest + weight * self.log_odds(a, b)
+        if _CLEARLY_NOT < odds < _CLEARLY_SO:
+            odds = (odds + rest + weight * self.log_odds(b, a)) / 2
+        return 1 / (1 + math.exp(-odds))
 
-    def signals(self, a: str, b: str) -> dict[str, float]:
-        """Empty if the pair is too long to read."""
-        first, second = (self._model.tokens(canonical(text)) for text in (a, b))
-        if len(first) + len(second) > _MOST_TOKENS:
+    def as_meant(self, a: str, b: str) -> tuple[str, str]:
+        a, b = standardised(a), standardised(b)
+        return self._lexicon.respelled(a, b), self._lexicon.respelled(b, a)
+
+    def log_odds(self, a: str, b: str) -> float:
+        return same_odds(self._model.logits([(self._tokens(a), self._tokens(b))]))
+
+    def signals(self, a: str, b: str) -> Signals:
+        """What is cheap to know. Empty for a pair that the model is not to be trusted with."""
+        if len(self._tokens(a) + self._tokens(b)) > _MOST_TOKENS or self._lexicon.look_alike(a, b):
             return {}
-        logits = self._model.logits([(first, second), (second, first)])
-        return {
-            "constant": 1.0,
-            "log_odds": same_odds(logits),
-            "distance": distance(self._embed(trim(a)), self._embed(trim(b))),
-        }
+        return {"constant": 1.0, "distance": distance(self._embed(a), self._embed(b))}
+
+    def doubt(self, a: str, b: str) -> float:
+        """Lower case and typing errors can hide a difference from the guards."""
+        hidden = veto(self._lexicon.capitalised(a), self._lexicon.capitalised(b)) is not None
+        ours, theirs = stems(_WORD.findall(a.lower())), stems(_WORD.findall(b.lower()))
+        replaced = len(ours - theirs) == len(theirs - ours) == 1
+        return hidden * _HIDDEN_VETO + replaced * _ONE_WORD_REPLACED
+
+    def _tokens(self, text: str) -> list[int]:
+        return self._model.tokens(canonical(text))
+
+
+class Lexicon:
+    """What the model's vocabulary knows of words: which are rare, and which are names."""
+
+    def __init__(self, encode: Encode) -> None:
+        @lru_cache(16_384)
+        def rank(word: str) -> int:
+            tokens = encode(word)
+            return tokens[0] if len(tokens) == 1 else _UNKNOWN
+
+        self._rank_as_written = rank
+
+    def respelled(self, text: str, other: str) -> str:
+        """The text without its typing errors, where the other shows which word was meant."""
+        theirs = sorted(_own_words(other, text))
+
+        def meant(match: re.Match[str]) -> str:
+            typed = match[0].lower()
+            return next((word for word in theirs if self._mistyped(typed, word)), match[0])
+
+        ours = _own_words(text, other)
+        return _WORD.sub(lambda match: meant(match) if match[0].lower() in ours else match[0], text)
+
+    def capitalised(self, text: str) -> str:
+        def written(match: re.Match[str]) -> str:
+            word, rank = match[0], self._rank_as_written
+            return word.title() if rank(word.title()) * _NAME_RATIO < rank(word) else word
+
+        return _WORD.sub(lambda match: written(match) if match[0].islower() else match[0], text)
+
+    def look_alike(self, a: str, b: str) -> bool:
+        """Whether a rare word resembles one of the other text, as a cognate or another drug does.
+
+        The model reads such words in pieces, and takes them for the same.
+        """
+        return any(
+            self._resembles(word, twin)
+            for text, other in [(a, b), (b, a)]
+            for word in _own_words(text, other)
+            if self._rank(word) > _RARE
+            for twin in _own_words(other, text)
+        )
+
+    def _resembles(self, rare: str, twin: str) -> bool:
+        unaccented = unicodedata.normalize("NFD", rare).encode("ascii", "ignore").decode()
+        # Every real form of a common word is in the vocabulary.
+        may_be_real = self._rank(rare) < _UNKNOWN or self._rank(twin) > _COMMON
+        inflected = _inflects(twin, rare) or (may_be_real and _ENGLISH_ENDING.search(rare))
+        return _shared_start(unaccented, twin) > 4 and not inflected
+
+    def _rank(self, word: str) -> int:
+        return min(map(self._rank_as_written, (word, word.title(), word.upper())))
+
+    def _mistyped(self, typed: str, word: str) -> bool:
+        rank, typed_rank = self._rank(word), self._rank(typed)
+        if len(word) < 4 or not typed.isascii() or typed_rank < max(_RARE, 3 * rank):
+            return False
+        same = _shared_start(typed, word)
+        ours, theirs = typed[same:], word[same:]
+        swapped = ours == theirs[1::-1] + theirs[2:]
+        doubled = ours == word[same - 1 : same] + theirs
+        if swapped or doubled:
+            return True
+        # Words that differ in their first letter, or gain a last one, are often both real.
+        dropped = same > 0 and ours == theirs[1:]
+        if rank > _COMMON or not same:
+            return dropped
+        letters = iter(theirs)
+        two_dropped = len(typed) == len(word) - 2 > 5 and all(c in letters for c in ours)
+        added_or_changed = bool(ours) and len(theirs) > 1 and ours[1:] in (theirs, theirs[1:])
+        return dropped or (two_dropped and bool(ours)) or added_or_changed
+
+
+def _own_words(text: str, other: str) -> set[str]:
+    return set(_WORD.findall(text.lower())) - set(_WORD.findall(other.lower()))
+
+
+def _shared_start(a: str, b: str) -> int:
+    pairs = enumerate(zip(a, b, strict=False))
+    return next((place for place, (x, y) in pairs if x != y), min(len(a), len(b)))
+
+
+def _inflects(longer: str, word: str) -> bool:
+    return (
+        len(longer) >= len(word)
+        and longer.startswith(word[:-1])
+        and bool(_ENGLISH_ENDING.search(longer))
+    )
