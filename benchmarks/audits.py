@@ -74,9 +74,7 @@ def audits(data: Path, prompts: Sequence[Prompt]) -> Iterator[tuple[str, list[Au
         chosen = [row for row in facts if row["kind"] == kind]
         yield f"... {kind}", [(r["question"], r["answer"], r["changed"]) for r in chosen]
 
-    paragraphs = list(datasets.json_rows(datasets.HELD_OUT / "answers.jsonl"))[
-        1::2
-    ]  # the rest set thresholds
+    paragraphs = list(datasets.json_rows(datasets.HELD_OUT / "answers.jsonl"))
     kinds = {"reworded": "reworded", "subtle": "any one detail changed", "related": "a neighbour's"}
     for kind, name in kinds.items():
         yield f"Paragraph: {name}", [("", row["answer"], row[kind]) for row in paragraphs]

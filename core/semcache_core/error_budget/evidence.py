@@ -35,6 +35,7 @@ _USUAL_SPREAD, _GENERIC_SPREAD, _PRIOR_QUESTIONS = 0.5, 0.64, 2
 _LEAST_LABELS = 100
 _RIDGE, _FLOOR = 0.05, 0.0005
 _LOW_RISK, _HALF_LIFE = 0.15, 700  # the labels that calibrate, and how many halve one's weight
+_EARLY_MARGIN, _EARLY_LABELS = 2.0, 1200  # in deviations, and how many labels halve it
 _KEPT_SECONDS = 30 * 86400
 _CURVE_POINTS = 100
 _MOST_LISTED = 200
@@ -259,8 +260,10 @@ def _calibrated(rule: Rule, labels: Sequence[Label]) -> Rule:
     predicted = rule.predicted(signals)
     counted = (predicted < _LOW_RISK) * 0.5 ** (np.arange(len(labels))[::-1] / _HALF_LIFE)
     found, expected = wrong @ counted + 1, predicted @ counted + 0.5
+    # With few labels there have been few hits too, and two or three errors overrun a budget.
+    margin = 1 + _EARLY_MARGIN * 0.5 ** (rule.labels / _EARLY_LABELS)
     low, best, high, caution = (
-        max(math.sqrt(found) + z / 2, 0) ** 2 / expected for z in (-Z95, 0, Z95, 1)
+        max(math.sqrt(found) + z / 2, 0) ** 2 / expected for z in (-Z95, 0, Z95, margin)
     )  # the root of a Poisson count has a deviation of one half
     return rule.model_copy(update={"calibration": (low, best, high), "caution": max(caution, 1)})
 

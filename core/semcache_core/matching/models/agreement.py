@@ -168,7 +168,7 @@ class Agreement:
             return score if not wrong else CERTAIN if contradiction > 5 else _WRONG
         # Two stories, or two sets of examples, contradict each other and are both right.
         same_ground = entailed > 0.48 or reworded > _NOT_REWORDED
-        least = 0.5 if changed else max(2, 3.1 + reworded / 2)
+        least = 0.5 if changed else max(3, 3.1 + reworded / 2)
         return _WRONG if same_ground and contradiction > least else score
 
     def _open_alike(self, a: list[str], b: list[str], question: str, likeness: float) -> bool:
