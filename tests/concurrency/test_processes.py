@@ -114,6 +114,7 @@ def test_event_loops_in_several_threads_share_one_model_call(cache):
     assert ({result.answer for each in results for result in each}, len(calls)) == ({"yes"}, 1)
 
 
+@pytest.mark.timeout(900)  # it starts nine processes, each with the models
 def test_a_short_soak(redis_url):
     seen = soak(requests=4000, tenants=4, invalidating=0.02)
     assert seen["hits"] > 300 and seen["invalidations"] > 10

@@ -39,6 +39,7 @@ from semcache_core.stores.redis.shards import SHARDS, Job, Shards, grouped, page
 from semcache_core.types import SetupError
 
 log = logging.getLogger("semcache")
+_random = random.Random()  # the application may have seeded the module's
 _TIDY_EVERY, _TIDY_SAMPLE = 32, 128  # so at most about a quarter of an index is of evicted records
 _MOST_PROPOSED, _DELETED_AT_ONCE, _SELECTED_AT_ONCE = 1000, 50, 50
 _NO_SEARCH = (
@@ -69,7 +70,7 @@ class RedisStore(Store):
         self._server, self._namespace, self._clock = server, namespace, clock
         self._connected: Shards | None = None
         self._ready: ReadyConnections | None = None
-        self._turns = cycle(random.sample(SHARDS, len(SHARDS)))
+        self._turns = cycle(_random.sample(SHARDS, len(SHARDS)))
         try:
             check_database(node := self._shards.node("0"))
             if vectors and index_names(node) is None:
@@ -127,7 +128,7 @@ class RedisStore(Store):
 
     def write(self, writes: Sequence[Write]) -> list[bool]:
         taken = self._shards.run_all(list(map(self._shards.writing, writes)))
-        self._tidy({w.record.key[0] for w in writes if random.random() * _TIDY_EVERY < 1})
+        self._tidy({w.record.key[0] for w in writes if _random.random() * _TIDY_EVERY < 1})
         return list(map(bool, taken))
 
     def remove(self, *selections: Collection[str], keys: Collection[str] = ()) -> int:
@@ -199,12 +200,8 @@ class RedisStore(Store):
         # A record whose index was evicted is never served, but no removal finds it.
         pattern = f"{literal(self._namespace)}:records:{{?}}:*"
         self._delete(_key_in(text(key)) for key in client.scan_iter(pattern, count=5000))
-        nodes = (
-            map(client.get_redis_connection, client.get_nodes())
-            if self._shards.clustered
-            else [client]
-        )
-        for node in nodes:
+        cluster = client.get_nodes() if self._shards.clustered else []
+        for node in [client.get_redis_connection(node) for node in cluster] or [client]:
             Server(node).rewrite_files()
 
     def hazards(self) -> list[str]:
@@ -301,9 +298,7 @@ class RedisStore(Store):
 
     def _check_namespace(self) -> None:
         client = self._shards.client
-        if client.exists(self._shards.key("0", "format")) or client.exists(
-            f"{self._namespace}:format"
-        ):
+        if any(map(client.exists, [self._shards.key("0", "format"), f"{self._namespace}:format"])):
             return
         keys = map(text, client.scan_iter("*:format", count=5000))
         if used := sorted({re.sub(r"(:\{.\})?:format$", "", key) for key in keys}):

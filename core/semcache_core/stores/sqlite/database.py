@@ -75,6 +75,8 @@ class Database:
     ) -> list[Any] | None:
         """It waits only for this process's other threads, and raises if the file is locked."""
         channel = self._hurried
+        if seconds and self._path:  # this lock's holders never wait, so its queue is the CPU's
+            seconds = max(seconds, _LOCK_SECONDS)
         if not (self._reading.connected and channel.lock.acquire(timeout=seconds)):
             return None
         try:

@@ -144,6 +144,7 @@ class SQLiteStore(Store):
     def remove_counts(self, prefix: str = "") -> None:
         with self._database.transaction(write=True) as db:
             db.execute("DELETE FROM counts WHERE substr(name, 1, ?) = ?", [len(prefix), prefix])
+        self.purge()
         self._database.scrub()  # their names may be a tenant's
 
     def purge(self) -> None:
