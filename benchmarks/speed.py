@@ -16,13 +16,14 @@ from benchmarks import datasets, footprint, scale
 from benchmarks.datasets import Labelled
 from benchmarks.peers import Ask, filled_peers
 from benchmarks.quality import PATIENT, print_head, print_row, share
-from semcache_core import Policy, Result, SemanticCache
+from semcache_core import Request, Result, SemanticCache
+from semcache_core.matching.wording import canonical, trim
 from stand_ins.redis_server import redis_with_search
 
 T = TypeVar("T")
-STORED, ASKED = 10_000, 700
+STORED, ASKED = 10_000, 400
 CASES = REPEAT, SEEN, FAR, VERIFIED = (
-    "A repeat",
+    "A repeat that is new to the process",
     "A paraphrase seen before",
     "A new question with no near entry",
     "A new wording that needs the verifier",
@@ -33,6 +34,11 @@ Times = dict[str, dict[str, list[float]]]  # contender -> case -> milliseconds
 def timed(ask: Callable[[str], T], question: str) -> tuple[T, float]:
     started = time.perf_counter()
     return ask(question), 1000 * (time.perf_counter() - started)
+
+
+def visible(question: str) -> Request:
+    """As an adapter would describe the call."""
+    return Request(question, model="model")
 
 
 def case_of(result: Result) -> str | None:
@@ -51,7 +57,7 @@ def race(
     for _ in ("new", "seen before"):
         paraphrases = []
         for question in tqdm(asked, name, leave=False, disable=None):
-            result, milliseconds = timed(cache.lookup, question)
+            result, milliseconds = timed(lambda text: cache.lookup(visible(text)), question)
             if case := case_of(result):
                 times[name][case].append(milliseconds)
                 cases.append((question, case))
@@ -89,23 +95,26 @@ def beside_peers(data: Path, url: str, folder: Path) -> None:
     unrelated = list(dict.fromkeys(pair.a for pair in datasets.ambigqa_traps(data, fitted=False)))
     peers = filled_peers(url, stored)
     times: Times = defaultdict(lambda: defaultdict(list))
-    places = {"SemCache, Redis": url, "SemCache, embedded": str(folder / "speed.db")}
+    places = {"SemCache, Redis": url, "SemCache, file": str(folder / "speed.db")}
+    with SemanticCache(url, timeout=PATIENT) as filling:
+        kept = [
+            t for t, label in tqdm(stored, disable=None) if filling.store(visible(t), label).stored
+        ]
+        filling.export(folder / "entries.jsonl")
+    with SemanticCache(places["SemCache, file"]) as copy:
+        copy.import_(folder / "entries.jsonl")
+    print(f"The default policy stored {len(kept):,} of {len(stored):,} questions.")
     for turn, (name, place) in enumerate(places.items()):
-        filling = SemanticCache(place, policy=Policy.unscreened(), timeout=PATIENT)
-        for text, label in tqdm(stored, name, leave=False, disable=None):
-            filling.store(text, label)
         # Each store gets its own questions, since a process remembers its models' results.
-        repeats = [row.text for row in rng.sample(stored, ASKED)]
+        repeats = rng.sample(kept[turn::2], ASKED)
         asked = [row.text for row in new[turn::2][:ASKED]] + unrelated[turn::2][: ASKED // 3]
+        trim.cache_clear()
+        canonical.cache_clear()
         with SemanticCache(place, timeout=PATIENT) as cache:
-            for question in repeats:  # as the request that stored it would have been
-                cache.explain(question)
             race(name, cache, peers, repeats + asked, times)
     print_times(times)
-    contenders: dict[str, Ask] = {
-        "SemCache, unscreened": lambda question: filling.lookup(question).answer,
-        **peers,
-    }
+    cache = SemanticCache(url, timeout=PATIENT)
+    contenders: dict[str, Ask] = {"SemCache": lambda q: cache.lookup(visible(q)).answer, **peers}
     print_head("", *contenders)
     print_row(["Hit rate / wrong per hit", *(quality(ask, new) for ask in contenders.values())])
 
