@@ -36,9 +36,9 @@ def test_a_reworded_or_greeted_opening_finds_the_originals_follow_ups(
 ):
     cache = make(**any_store)
     first, second = Chat(cache), opened(cache, *greetings)
-    first.say(QUESTION), first.say(FOLLOW_UP, "A minute."), first.say("Why?", "A code is sent.")
+    first.say(QUESTION), first.say(FOLLOW_UP, "A minute."), first.say("Why?", "For safety.")
     answers = [second.say(text, "The model's.").answer for text in (opening, FOLLOW_UP, "Why?")]
-    assert answers == ["Open the security page.", "A minute.", "A code is sent."]
+    assert answers == ["Open the security page.", "A minute.", "For safety."]
 
 
 def test_what_is_stored_after_a_greeting_or_a_paraphrase_serves_the_others(cache):

@@ -175,6 +175,11 @@ def words_in(text: str) -> list[str]:
     return re.findall(r"\w+|[$%]", re.sub("[€£]", "$", plain))
 
 
+def tells_of_a_time(text: str) -> bool:
+    """Whether it has a verb in the past, or names a day or a part of one."""
+    return any(_part(word, bool) in ("-ed", "-when") for word in words_in(text))
+
+
 def is_english_word(word: str) -> bool:
     """Whether it is in everyday use in lower case, as names and foreign words are not."""
     return hashed(word) in _vocabulary()

@@ -15,7 +15,7 @@ from semcache_core._runtime.digests import digest
 from semcache_core._runtime.memo import Memo
 from semcache_core._runtime.steps import Steps
 from semcache_core.policy.calls import MAX_ANSWER_CHARACTERS, Call, Ruling, scanned
-from semcache_core.policy.classifiers import Inspector, passages
+from semcache_core.policy.classifiers import Inspector, passages, tells_of_a_time
 from semcache_core.policy.echoes import (
     Echo,
     addressees,
@@ -46,6 +46,11 @@ _WAY_FORWARD = re.compile(
     r"|\b(?:here(?: is| are|'s)|in general|generally|usually|typically))"
     r" (?!(?:also |always )?(?:try|retry|ask|rephras|contact|reach|back|provide|tell|give|share))",
     re.DOTALL,
+)
+_NOT_NEUTRAL = re.compile(
+    r"(?i)\b(?:i|me|my|we|us|our|you|yours?|it|that|now|next|last|still|yet|already|just|way|due"
+    r"|pending|active|complete|balance|status|eta|\w+ing(?= )|sorry|oops|error|fail\w*|wrong|unable"
+    r"|empty|unavailable|invalid|busy|timeout|gateway|later|again|cannot)\b|[$€£°%]|\d[.,:-]\d"
 )
 # In the answer to material, "I can't log in" may be a translation.
 _ABOUT_THE_TASK = re.compile(
@@ -162,7 +167,7 @@ class Gate:
             restated = Echo.of(results, prose) if results else Echo()
             names = addressees(prose) if ruling.own_limit else set()
             return (
-                passages(_without(names, prose)),
+                [] if _is_terse_and_neutral(prose) else passages(_without(names, prose)),
                 bool(names) and not mentions([question, *call.request.texts()], names),
                 bool(restated.names or restated.stems),
                 Echo.of(question, whole) if ruling.intent else Echo(),
@@ -208,6 +213,12 @@ def _objection(findings: Findings, ruling: Ruling) -> str | None:
     if _reports_on_asker(findings, ruling) and not findings.from_tool:
         return "the answer reports on its asker, the moment or something just done"
     return None
+
+
+def _is_terse_and_neutral(text: str) -> bool:
+    """As "No." or "About a minute." are. So few words give a model nothing to go on."""
+    terse = len(text) < 60 and len(text.split()) <= 5
+    return terse and not (_NOT_NEUTRAL.search(text) or tells_of_a_time(text))
 
 
 def _may_be_unhelpful(said: list[str], ruling: Ruling) -> bool:

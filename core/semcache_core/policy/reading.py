@@ -69,6 +69,14 @@ _NO_ORDER = re.compile(
     r"(?m)^(?:Thought|Action(?: Input)?|Observation):.*"
     r"|\b(?:[Aa]sk|[Hh]ave|[Ii]nvite) (?:them|the \w+) (?:to )?re(?:phrase|word|state)\b"
 )
+_SUPPORT_ROLE = re.compile(
+    r"(?i)[^.]{0,120}\b(?:support|customers|help ?(?:desk|cent)|customer (?:service|care)"
+    r"|(?:assistant|agent|bot) (?:for|of|at)|questions (?:about|on|for))"
+)
+_LANGUAGE_TUTOR = re.compile(
+    r"(?=[^.]{0,60}\b(?:tutor|coach|teacher|instructor)\b)[^.]{0,80}\b(?:grammar"
+    r"|learn\w* [A-Z]\w*(?:ish|ch|ese|an|ic)\b|language (?:tutor|coach|teacher|instructor|learn))"
+)
 _THE_QUESTION = re.compile(r"(?i)\b(?:this|the|following) (?:user's )?(?:question|query)\b")
 _ANSWER_IT = re.compile(
     r"(?i)\b(?:answer\w*|respon\w+|reply to|address|help\w*) (?:\S+ ){0,4}(?:question|query)"
@@ -213,8 +221,11 @@ class Reader:
             first = yield from self._inspector.chance(
                 "transform", found[:1], deadline, read_first=True
             )
+            # A support prompt that speaks of wording nearly always means that of its own replies.
             # Further down, a passage is more likely a detail or a document than the task.
-            ordered = first > 0.5 or (yield from self._holds_order(found[1:], 0.9, deadline))
+            opening, rest = (0.9, 0.97) if _SUPPORT_ROLE.match(text) else (0.3, 0.9)
+            ordered = first > opening or bool(_LANGUAGE_TUTOR.match(text))
+            ordered = ordered or (yield from self._holds_order(found[1:], rest, deadline))
             self._orders.put(hash(text), ordered)
         return ordered
 

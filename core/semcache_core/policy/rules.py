@@ -30,7 +30,7 @@ _UNSAFE = ("personal", "live", "action", "creative", "restricted")
 # Probabilities of a kind of question.
 _DOUBT, _LIKELY, _SURE = 0.3, 0.5, 0.85
 # How likely an answer may be to report on its asker, after a general question and after others.
-_OWN_AFTER_GENERAL, _OWN_AFTER_OTHERS = 0.3, 0.1
+_OWN_AFTER_GENERAL, _OWN_AFTER_OTHERS = 0.3, 0.15
 
 
 @dataclass(frozen=True)
