@@ -55,7 +55,7 @@ def test_a_cold_cache_is_at_least_as_careful_as_the_default(make):
 
 def test_it_tightens_when_answers_change(trained):
     def changed(topic, rng):
-        return "See new_guide." if topic in TOPICS[:3] and rng.random() < 0.5 else usual(topic, rng)
+        return "See page 99." if topic in TOPICS[:3] and rng.random() < 0.5 else usual(topic, rng)
 
     cache = trained()
     send(cache, 2000, changed, seed=1)
@@ -82,7 +82,7 @@ def test_learning_never_overrides_freshness_or_the_kill_switch(trained, clock):
 
 def test_what_is_learned_is_for_one_tenant_and_one_set_of_models(trained):
     def labels(cache, **request):
-        return cache.explain(Request("what about oak trees", **request)).estimate.labels
+        return cache.explain(Request("how to prune oak trees", **request)).estimate.labels
 
     assert labels(trained()) > 100
     assert labels(trained(embedder=lambda text: embed(text))) == 0
@@ -109,7 +109,7 @@ def test_what_is_learned_holds_no_text(trained, on_file, clock):
         cache.lookup(QUESTION), cache.flush()
     with closing(sqlite3.connect(on_file["url"])) as db:
         left = b"".join(body for (body,) in db.execute("SELECT body FROM records"))
-    assert b"weights" in left and b"what about" not in left and b"_guide" not in left
+    assert b"weights" in left and b"how to prune" not in left and b"See page" not in left
 
 
 def test_a_generic_answer_teaches_nothing(make):
@@ -155,7 +155,7 @@ def test_an_intent_may_have_its_own_budget(trained):
 
 def test_explain_stats_and_the_report_show_it(trained):
     cache = trained()
-    assert "error budget 2.00%" in str(explained := cache.explain("what about oak trees"))
+    assert "error budget 2.00%" in str(explained := cache.explain("how to prune oak trees"))
     assert explained.candidates[-1].risk is not None
     (progress,) = cache.stats().learning
     assert progress.estimate.low < progress.estimate.error < min(progress.estimate.high, 0.02)

@@ -29,14 +29,14 @@ OPTIONS = {"embedder": embed, "verifier": agrees, "policy": Policy.unscreened(fa
 
 
 def usual(topic, rng):
-    return f"See {topic}_guide."
+    return f"See page {10 + TOPICS.index(topic)}."
 
 
 def questions(count, seed=0):
     rng = random.Random(seed)
     for _ in range(count):
         topic, word = rng.choice(TOPICS), "".join(rng.choices("bcdfghjklm", k=8))
-        yield topic, f"what about {topic} {word}"
+        yield topic, f"how to prune {topic} {word}"
 
 
 def send(cache, count, answer=usual, seed=0):
