@@ -20,7 +20,7 @@ _PLAIN = GRAMMAR | frozenset(
     thing something anything nothing someone anyone one time today day back again also too very
     really much many more other another new first then than into over off down through right wrong
     problem issue trouble error advice advise assist assistance support explain information step
-    fix sort long soon ago don doesn didn isn wasn hasn haven couldn won ve ll re""".split()
+    money fix sort long soon ago don doesn didn isn wasn hasn haven couldn won ve ll re""".split()
 )
 # Names that are also words.
 _NAMES = frozenset(
@@ -39,11 +39,15 @@ _NUMBERS = {
 _WORD = re.compile(r"\d+|[^\W\d_]+")
 _LIST_NUMBER = re.compile(r"(?im)^[\W_]{0,8}(?:step )?\d{1,2}[.):]")
 _LONG_NUMBER = re.compile(r"\d(?:[ (),.-]{0,2}\d){3,30}")
-_ASKS = r"(?:how|what|whats|where|when|why|which|who|(?:can|could|do|does|should) (?:i|you|we))\b"
+_ASKS = (
+    r"(?:how|what|whats|where|when|why|which|who|(?:is|are)\sthere"
+    r"|(?:can|could|do|does|should)\s(?:i|you|we))\b"
+)
 _CLAUSE_END = re.compile(
     rf"""[.,;:!?()\[\]\n\u2013\u2014~|]|\s-|(?=\b{_ASKS})
     | (?=\b(?:because|since|as|so|but|and|after|before|while|thanks|thank|thx|cheers|regards|btw
-            |i|im|we|this\ is|my\ name|(?:for|with|from|during|to|of|on|at)\ (?:my|our))\b)""",
+            |(?<!thing\ )(?<!that\ )i|im|we|this\ is|my\ name\ is
+            |(?:for|with|from|during|at)\ (?:my|our))\b)""",
     re.IGNORECASE | re.VERBOSE,
 )
 _ADDRESSED = re.compile(
@@ -135,10 +139,10 @@ def mentions(texts: Iterable[str], names: Iterable[str]) -> bool:
 
 
 def may_differ_in_language(a: str, b: str) -> bool:
-    """Keywords have no grammar to tell their language by, only their spelling and their order."""
+    """A few keywords have no grammar to tell their language by, only spelling and order."""
 
     def seems_foreign(words: list[str], other: list[str]) -> bool:
-        if not (words and GRAMMAR.isdisjoint(words)):
+        if not (0 < len(words) <= 3 and GRAMMAR.isdisjoint(words)):
             return False
         adjective_last = words[-1] in other[:-1] and words[-1].endswith(("ic", "al", "ive", "ble"))
         return adjective_last or not all(w.isdigit() or _is_word(w) for w in {*words} - {*other})
