@@ -138,9 +138,9 @@ class Lexicon:
         doubled = ours == word[same - 1 : same] + theirs
         if swapped or doubled:
             return True
-        # Words that differ in their first letter, or gain a last one, are often both real.
+        # Words are often both real if short, or if they differ in a first or an added last letter.
         dropped = same > 0 and ours == theirs[1:]
-        if rank > _COMMON or not same:
+        if rank > _COMMON or not same or len(word) < 5:
             return dropped
         letters = iter(theirs)
         two_dropped = len(typed) == len(word) - 2 > 5 and all(c in letters for c in ours)
