@@ -63,7 +63,7 @@ def test_it_tightens_when_answers_change(trained):
     assert hits > 0.1 and wrong <= 0.02 and cache.stats().learning[0].changed_answers >= 3
 
 
-@pytest.mark.parametrize("change", ["not {}", "{} 7", "v2_beta {}"])
+@pytest.mark.parametrize("change", ["{} on Monday", "{} 7", "v2_beta {}"])
 def test_learning_never_overrides_a_guard(trained, change):
     cache = trained()
     topic, question = next(row for row in questions(50, seed=5) if cache.explain(row[1]).hit)
