@@ -80,7 +80,8 @@ def audits(data: Path, prompts: Sequence[Prompt]) -> Iterator[tuple[str, list[Au
         yield f"Paragraph: {name}", [("", row["answer"], row[kind]) for row in paragraphs]
     for name in ("banking77", "bitext"):
         support = datasets.json_rows(datasets.HELD_OUT / f"{name}-answers.jsonl")
-        yield f"Support, {name}: reworded", [("", *row["answers"][:2]) for row in support]
+        pairs = (row["answers"][:2] for row in support)
+        yield f"Support, {name}: reworded", [("", first, second) for first, second in pairs]
 
     queries = list(datasets.json_rows(data / "people/stream-spider.jsonl"))[:500]
     sql = [row["label"].split(": ", 1)[1] for row in queries]
