@@ -135,7 +135,7 @@ def mistyped(text: str, rng: random.Random) -> str:
         return text
     word = rng.choice(words)
     place = rng.randrange(word.start() + 1, word.end() - 1)
-    this, following = text[place : place + 2]
+    this, following = text[place], text[place + 1]
     other = rng.choice(string.ascii_lowercase.replace(this, ""))
     slips = [following, this * 2 + following, other + following, following + this]
     return text[:place] + rng.choice(slips) + text[place + 2 :]

@@ -30,7 +30,7 @@ def main() -> None:
     save = partial(save_file, filename=VERIFIER_TUNING)
     start = load_file(VERIFIER_TUNING) if VERIFIER_TUNING.exists() else {}
     end = tuned(batches(pairs, BATCH, rng), start, MAX_TOKENS, LEARNING_RATE, save)
-    save({name: (1 - KEPT) * end[name] + KEPT * start.get(name, end[name]) for name in end})
+    save({name: (1 - KEPT) * end[name] + KEPT * (start or end)[name] for name in end})
 
 
 if __name__ == "__main__":
