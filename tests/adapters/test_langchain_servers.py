@@ -164,6 +164,8 @@ def graph_with(chain, pool):
 async def test_a_graph_crosses_nothing_and_hits_where_it_keeps_its_context(
     chain, binding, pool, distinct
 ):
+    # Sync nodes that wait for an identical request must leave threads for the one that leads.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(64))
     graph, threads = graph_with(chain, pool), iter(range(100))
 
     async def ask(tenant, question):
