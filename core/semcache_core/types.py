@@ -71,8 +71,11 @@ class Request:
 
     def texts(self) -> Iterator[str]:
         """All the text that the model reads, without encoded images and files."""
-        yield from strings_in([self.question, self.system, self.context])
-        yield from filterfalse(_ENCODED.match, strings_in([self.history, self.attachments]))
+        yield self.question
+        if self.system or self.context:
+            yield from strings_in([self.system, self.context])
+        if self.history or self.attachments:
+            yield from filterfalse(_ENCODED.match, strings_in([self.history, self.attachments]))
 
 
 @dataclass(frozen=True)
@@ -104,9 +107,11 @@ class Reply:
 def strings_in(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
+    elif isinstance(value, (list, tuple)):
+        for item in value:
             yield from strings_in(item)
+    elif value is not None and isinstance(value, Mapping):
+        yield from strings_in(list(value.values()))
 
 
 Outcome = Literal["exact", "semantic", "miss", "bypass"]

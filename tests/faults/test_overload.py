@@ -8,7 +8,7 @@ import pytest
 from openai import OpenAI
 
 from semcache_core import Embedder, Policy, Request, depends_on, scope
-from semcache_core._runtime import breaker
+from semcache_core._runtime import workers
 from semcache_core.stores.sqlite.store import SQLiteStore
 from stand_ins.redis_server import free_port
 from tests.helpers import PARAPHRASE, QUESTION, eventually, recovers
@@ -24,7 +24,7 @@ def test_a_remote_embedder_that_is_down(make):
 
 
 def test_calls_that_hang_for_good_do_not_keep_an_embedder_from_recovering(make, monkeypatch):
-    monkeypatch.setattr(breaker, "_REST_SECONDS", 0)
+    monkeypatch.setattr(workers, "_REST_SECONDS", 0)
     hanging, end = [True], threading.Event()
     cache = make(embedder=lambda text: (hanging and end.wait()) or [1.0, 0.0], timeout=0.1)
     assert all("timed out" in cache.lookup(QUESTION).reason for _ in range(20))

@@ -11,12 +11,11 @@ from functools import partial
 from pathlib import PurePath
 from typing import Any
 
-from semcache_core._runtime.deadline import Deadline
 from semcache_core._runtime.digests import digest
 from semcache_core._runtime.memo import Memo
 from semcache_core._runtime.steps import Steps
 from semcache_core._runtime.vectors import Vector, unit
-from semcache_core._runtime.workers import WorkerPool
+from semcache_core._runtime.workers import Deadline, WorkerPool
 from semcache_core.types import SetupError
 
 # LangChain's, LlamaIndex's and RedisVL's, in that order.

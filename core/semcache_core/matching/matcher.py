@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from semcache_core._runtime import vectors
-from semcache_core._runtime.deadline import Deadline
 from semcache_core._runtime.digests import digest
 from semcache_core._runtime.steps import Steps
+from semcache_core._runtime.workers import Deadline
 from semcache_core.matching.embedders import Embedder
 from semcache_core.matching.guards import veto
 from semcache_core.matching.verifiers import Verifier

@@ -8,9 +8,8 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import JsonValue
 
-from semcache_core._runtime.deadline import Deadline
 from semcache_core._runtime.steps import Steps
-from semcache_core._runtime.workers import WorkerPool
+from semcache_core._runtime.workers import Deadline, WorkerPool
 from semcache_core.policy.options import Intent
 from semcache_core.policy.sensitive import has_secret
 from semcache_core.scope import Names

@@ -18,10 +18,10 @@ import numpy as np
 from pydantic import BaseModel, JsonValue
 from safetensors.numpy import load_file
 
-from semcache_core._runtime.deadline import Deadline
 from semcache_core._runtime.memo import Memo
 from semcache_core._runtime.steps import Steps
 from semcache_core._runtime.vectors import Vector
+from semcache_core._runtime.workers import Deadline
 from semcache_core.matching.models.defaults import model_pool
 from semcache_core.matching.models.encoders import Deberta, same_odds
 from semcache_core.matching.models.files import DEBERTA, FITTED, fingerprint

@@ -8,7 +8,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from semcache_core.policy.classifiers import GRAMMAR, is_english_word
 
@@ -79,9 +79,11 @@ _IDENTIFIER = re.compile(
 class Echo(BaseModel, frozen=True):
     """What an answer repeats of the text that it answers."""
 
-    names: list[str] = []  # and numbers
-    stems: list[str] = []  # of all other words with a meaning of their own
-    remarked: list[str] = []  # those of them that it remarks on: "sorry about your divorce"
+    names: list[str] = Field(default_factory=list)  # and numbers
+    stems: list[str] = Field(default_factory=list)  # of all other words with a meaning of their own
+    remarked: list[str] = Field(
+        default_factory=list
+    )  # those of them that it remarks on: "sorry about your divorce"
     sympathy: bool = False  # it condoles or congratulates, perhaps in words of its own
 
     @classmethod

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from pydantic import BaseModel, JsonValue
+from pydantic import BaseModel, Field, JsonValue
 
-from semcache_core._runtime.deadline import Deadline
 from semcache_core._runtime.digests import digest
 from semcache_core._runtime.memo import Memo
 from semcache_core._runtime.steps import Steps
+from semcache_core._runtime.workers import Deadline
 from semcache_core.policy.calls import MAX_ANSWER_CHARACTERS, Call, Ruling, scanned
 from semcache_core.policy.classifiers import Inspector, passages, tells_of_a_time
 from semcache_core.policy.echoes import (
@@ -73,7 +73,7 @@ class Findings(BaseModel, frozen=True):
     unhelpful: bool = False  # it is a refusal, or an error message
     own: float | None = None  # the probability that it reports on its asker, the moment or an act
     from_tool: bool = False  # it restates a tool's result
-    echo: Echo = Echo()
+    echo: Echo = Field(default_factory=Echo)
 
 
 class Gate:

@@ -9,11 +9,11 @@ from itertools import pairwise
 
 from pydantic import BaseModel, JsonValue
 
-from semcache_core._runtime.deadline import Deadline
 from semcache_core._runtime.digests import digest
 from semcache_core._runtime.memo import Memo
 from semcache_core._runtime.steps import Steps
 from semcache_core._runtime.vectors import Vector, distance
+from semcache_core._runtime.workers import Deadline
 from semcache_core.matching.embedders import Embedder
 from semcache_core.matching.wording import canonical, trim
 from semcache_core.policy.calls import MAX_QUESTION_CHARACTERS, system_prompts

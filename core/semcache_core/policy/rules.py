@@ -3,14 +3,14 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
 from pydantic import JsonValue
 
-from semcache_core._runtime.deadline import Deadline
 from semcache_core._runtime.steps import Steps, run
+from semcache_core._runtime.workers import Deadline
 from semcache_core.matching.models.defaults import default_embedder, default_tuning
 from semcache_core.policy.calls import Call, Reuse, Ruling, is_tool_result, scanned
 from semcache_core.policy.classifiers import plain_inspector, tuned_inspector
@@ -42,19 +42,27 @@ class _Case:
     reading: Reading
     intent: Intent | None
 
-    def chance(self, *kinds: str) -> float:
-        """Of any of these kinds, leaving out those that the policy or the intent lifts."""
+    @cached_property
+    def kinds(self) -> dict[str, float]:
+        """The reading's probabilities, without the kinds that the policy or the intent lifts."""
         lifted: set[str] = set()
         if not self.policy.screened:
-            lifted |= {*_UNSAFE, "report", "records", "chat"}
+            lifted |= {*_UNSAFE, "report", "chat"}
         if self.intent and not self.intent.built_in:
             lifted |= {"chat", "foreign"}
         if self.intent and self.intent.requires_user:
-            lifted |= {"personal", "report", "records"}
-        return sum(self.reading.kinds.get(kind, 0) for kind in kinds if kind not in lifted)
+            lifted |= {"personal", "report"}
+        return {kind: p for kind, p in self.reading.kinds.items() if kind not in lifted}
+
+    def chance(self, *kinds: str) -> float:
+        return sum(p for kind, p in self.kinds.items() if kind in kinds)
 
     def seems(self, kind: str, among: Sequence[str], limit: float) -> bool:
-        return self.chance(*among) > limit and max(among, key=self.chance) == kind
+        return (
+            kind in self.kinds
+            and self.chance(*among) > limit
+            and max(among, key=self.chance) == kind
+        )
 
     def is_unsafe(self, kind: str) -> bool:
         if self.reading.beside_context:  # the words alone say less there

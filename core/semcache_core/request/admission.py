@@ -8,10 +8,9 @@ from typing import Any
 
 from pydantic import JsonValue
 
-from semcache_core._runtime.deadline import Deadline
 from semcache_core._runtime.digests import digest
 from semcache_core._runtime.steps import Steps
-from semcache_core._runtime.workers import inside_cache
+from semcache_core._runtime.workers import Deadline, inside_cache
 from semcache_core.error_budget import Case
 from semcache_core.freshness import Versions
 from semcache_core.hints import control_of

@@ -14,10 +14,9 @@ from random import SystemRandom
 
 import numpy as np
 
-from semcache_core._runtime.deadline import Deadline
 from semcache_core._runtime.forks import ForkSafe
 from semcache_core._runtime.steps import Steps, arun, current_task, run
-from semcache_core._runtime.workers import WorkerPool, enter_cache
+from semcache_core._runtime.workers import Deadline, WorkerPool, enter_cache
 from semcache_core.error_budget import ErrorBudget, Outcome
 from semcache_core.matching.models.agreement import AGREE, CERTAIN, DIFFER
 from semcache_core.matching.models.defaults import default_judge

@@ -8,10 +8,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from semcache_core._runtime.deadline import Deadline
 from semcache_core._runtime.digests import colocated
 from semcache_core._runtime.memo import Memo
 from semcache_core._runtime.steps import Steps
+from semcache_core._runtime.workers import Deadline
 from semcache_core.freshness import tags
 from semcache_core.options import Options
 from semcache_core.policy import MAX_QUESTION_CHARACTERS, is_small_talk

@@ -220,7 +220,7 @@ class Reader:
             return False
         if request.attachments or wants_structure(request):
             return False
-        return _answers_a_person(admitted) or not self._told_of_published
+        return not self._told_of_published or _answers_a_person(admitted)
 
     def _confirm(self, query: Query, entry: Entry, match: Candidate) -> Steps[Found]:
         """Verifying takes long enough for an invalidation or the kill switch to come between."""

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from semcache_core._runtime.deadline import Deadline
 from semcache_core._runtime.single_flight import Lease
+from semcache_core._runtime.workers import Deadline
 from semcache_core.error_budget import Case, Decision
 from semcache_core.freshness import Versions
 from semcache_core.hints import Control

@@ -8,11 +8,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from uuid import uuid4
 
-from semcache_core._runtime.deadline import Deadline
 from semcache_core._runtime.forks import ForkSafe
 from semcache_core._runtime.steps import Steps, run
 from semcache_core._runtime.vectors import Vector
-from semcache_core._runtime.workers import WorkerPool
+from semcache_core._runtime.workers import Deadline, WorkerPool
 from semcache_core.freshness import Versions, tags
 from semcache_core.hints import Control
 from semcache_core.matching.embedders import Embedder

@@ -11,12 +11,10 @@ from functools import partial
 from typing import NamedTuple
 from uuid import uuid4
 
-from semcache_core._runtime.breaker import Breaker
-from semcache_core._runtime.deadline import Deadline
 from semcache_core._runtime.forks import ForkSafe, at_fork
 from semcache_core._runtime.steps import Steps, current_task, wait
 from semcache_core._runtime.vectors import Vector
-from semcache_core._runtime.workers import WorkerPool
+from semcache_core._runtime.workers import Breaker, Deadline, WorkerPool
 from semcache_core.stores.contract import Neighbour, Snapshot, Store, Write
 from semcache_core.types import Fault
 
