@@ -81,9 +81,7 @@ class Echo(BaseModel, frozen=True):
 
     names: list[str] = Field(default_factory=list)  # and numbers
     stems: list[str] = Field(default_factory=list)  # of all other words with a meaning of their own
-    remarked: list[str] = Field(
-        default_factory=list
-    )  # those of them that it remarks on: "sorry about your divorce"
+    remarked: list[str] = Field(default_factory=list)  # on these: "sorry about your divorce"
     sympathy: bool = False  # it condoles or congratulates, perhaps in words of its own
 
     @classmethod

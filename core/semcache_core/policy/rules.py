@@ -47,11 +47,11 @@ class _Case:
         """The reading's probabilities, without the kinds that the policy or the intent lifts."""
         lifted: set[str] = set()
         if not self.policy.screened:
-            lifted |= {*_UNSAFE, "report", "chat"}
+            lifted |= {*_UNSAFE, "report", "records", "chat"}
         if self.intent and not self.intent.built_in:
             lifted |= {"chat", "foreign"}
         if self.intent and self.intent.requires_user:
-            lifted |= {"personal", "report"}
+            lifted |= {"personal", "report", "records"}
         return {kind: p for kind, p in self.reading.kinds.items() if kind not in lifted}
 
     def chance(self, *kinds: str) -> float:
