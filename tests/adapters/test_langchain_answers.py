@@ -149,12 +149,10 @@ def test_a_forced_tool_is_not_mistaken_for_structured_output(chat, api, core, do
 def test_an_agent_with_a_read_only_tool_hits_at_every_step(install, chat, api, do):
     install(policy=Policy(read_only_tools=["search"]))
     asking = Answer(None, "tool_calls", [("search", {"query": "2fa"})])
-    api.respond = lambda body: (
-        "Open the security page." if body["messages"][-1]["role"] == "tool" else asking
-    )
+    api.respond = lambda body: "Done." if body["messages"][-1]["role"] == "tool" else asking
     agent = create_agent(chat(), [search])
     first, second = (do(agent, "invoke", {"messages": [QUESTION]})["messages"] for _ in range(2))
-    assert len(api.requests) == 2 and second[-1].text == "Open the security page."
+    assert len(api.requests) == 2 and second[-1].text == "Done."
     assert first[1].tool_calls[0]["id"] != second[1].tool_calls[0]["id"] == second[2].tool_call_id
 
 

@@ -43,10 +43,10 @@ def test_the_demo_shows_each_outcome():
 
 def test_the_banking_example_counts_on_both_stores(tmp_path, redis_url):
     rows = [
-        f"{QUESTION};on",
+        f"{QUESTION};security",
         f"{PARAPHRASE};mislabelled",
         ";",
-        f"{TRAP};off",
+        f"{TRAP};opting_out",
         "What is my balance?;x",
     ]
     (path := tmp_path / "questions.csv").write_text("\n".join(["Export", "Text;Category", *rows]))

@@ -116,14 +116,14 @@ def test_a_failing_model_is_a_miss(make, do, part, fault):
         return "likely"
 
     cache = make(**{part: model}, timeout=0.5)
-    cache.store(QUESTION, "stored")
+    cache.store(QUESTION, "In settings.")
     working = False
     result = do(cache, "get_or_call", PARAPHRASE, lambda: "fresh")
     released.set()
     assert (result.outcome, result.answer) == ("miss", "fresh")
     assert part in result.reason and "two-step" not in result.reason
     assert ("timed out" in result.reason) == (fault == "hangs")
-    assert do(cache, "lookup", QUESTION).answer == "stored"
+    assert do(cache, "lookup", QUESTION).answer == "In settings."
 
 
 OFFLINE = f"""

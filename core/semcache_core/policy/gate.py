@@ -169,7 +169,8 @@ class Gate:
             return (
                 [] if _is_terse_and_neutral(prose) else passages(_without(names, prose)),
                 bool(names) and not mentions([question, *call.request.texts()], names),
-                bool(restated.names or restated.stems),
+                # A bare "Done." after a tool's result has nothing else to go on.
+                bool(restated.names or restated.stems or (results and len(prose.split()) == 1)),
                 Echo.of(question, whole) if ruling.intent else Echo(),
             )
 

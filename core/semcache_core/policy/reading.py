@@ -71,7 +71,11 @@ _NO_ORDER = re.compile(
 )
 _SUPPORT_ROLE = re.compile(
     r"(?i)[^.]{0,120}\b(?:support|customers|help ?(?:desk|cent)|customer (?:service|care)"
-    r"|(?:assistant|agent|bot) (?:for|of|at)|questions (?:about|on|for))"
+    r"|(?:assistant|agent|bot) (?:for|of|at)|questions (?:about|on|for)|answering questions)"
+)
+_WORK_ON_TEXT = re.compile(
+    r"(?i)translat|proofread|rewrit|re-?word|phras|correct|grammar|spell|typo|mistake|classif"
+    r"|categor|label|extract|transcri|summar|convert|repeat|echo|verbatim|exact|quot|\bedit|polish"
 )
 _LANGUAGE_TUTOR = re.compile(
     r"(?=[^.]{0,60}\b(?:tutor|coach|teacher|instructor)\b)[^.]{0,80}\b(?:grammar"
@@ -223,9 +227,11 @@ class Reader:
             )
             # A support prompt that speaks of wording nearly always means that of its own replies.
             # Further down, a passage is more likely a detail or a document than the task.
-            opening, rest = (0.9, 0.97) if _SUPPORT_ROLE.match(text) else (0.3, 0.9)
+            opening, rest, later = 0.3, 0.9, found[1:]
+            if _SUPPORT_ROLE.match(text):
+                opening, rest, later = 0.9, 0.97, list(filter(_WORK_ON_TEXT.search, later))
             ordered = first > opening or bool(_LANGUAGE_TUTOR.match(text))
-            ordered = ordered or (yield from self._holds_order(found[1:], rest, deadline))
+            ordered = ordered or (yield from self._holds_order(later, rest, deadline))
             self._orders.put(hash(text), ordered)
         return ordered
 
