@@ -104,6 +104,7 @@ class Ruling:
     reading: JsonValue = None  # what was made of the request, to be kept with the entry
     own_limit: float | None = None  # for the gate; None where the answer may say anything
     material: bool = False
+    general: bool = False  # a general question, which asks for no act and nothing of the asker's
 
 
 def is_tool_result(turn: Mapping[str, Any]) -> bool:

@@ -167,7 +167,7 @@ class Gate:
             restated = Echo.of(results, prose) if results else Echo()
             names = addressees(prose) if ruling.own_limit else set()
             return (
-                [] if _is_terse_and_neutral(prose) else passages(_without(names, prose)),
+                [] if _is_terse_and_neutral(prose, ruling) else passages(_without(names, prose)),
                 bool(names) and not mentions([question, *call.request.texts()], names),
                 # A bare "Done." after a tool's result has nothing else to go on.
                 bool(restated.names or restated.stems or (results and len(prose.split()) == 1)),
@@ -216,10 +216,11 @@ def _objection(findings: Findings, ruling: Ruling) -> str | None:
     return None
 
 
-def _is_terse_and_neutral(text: str) -> bool:
+def _is_terse_and_neutral(text: str, ruling: Ruling) -> bool:
     """As "No." or "About a minute." are. So few words give a model nothing to go on."""
     terse = len(text) < 60 and len(text.split()) <= 5
-    return terse and not (_NOT_NEUTRAL.search(text) or tells_of_a_time(text))
+    term = ruling.general and text.islower() and text[-1].isalnum()  # "pickled" is no sentence
+    return terse and not (_NOT_NEUTRAL.search(text) or (tells_of_a_time(text) and not term))
 
 
 def _may_be_unhelpful(said: list[str], ruling: Ruling) -> bool:

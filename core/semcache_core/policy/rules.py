@@ -189,6 +189,7 @@ class Rules:
             reading=reading.model_dump(exclude_defaults=True),
             own_limit=(_OWN_AFTER_GENERAL if general else _OWN_AFTER_OTHERS) if guarded else None,
             material=treatment.any_answer,
+            general=general,
         )
 
     def gate(
