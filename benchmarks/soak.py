@@ -106,6 +106,10 @@ def soak(requests: int = 1_000_000, tenants: int = 50, invalidating: float = 0.0
             return "online" in str(primary.run("INFO", "replication"))
         return False
 
+    def point_at(server: Any) -> None:
+        sentinel.run("SENTINEL", "REMOVE", "cache")
+        sentinel.run("SENTINEL", "MONITOR", "cache", "127.0.0.1", server.port, 1)
+
     # Sentinel is told when to fail over, so that a crash is followed by a restart.
     with behind_sentinel(down_after_seconds=3600) as (url, primary, replica, sentinel):
         fleet = Fleet(url, tenants, invalidating)
@@ -138,10 +142,12 @@ def soak(requests: int = 1_000_000, tenants: int = 50, invalidating: float = 0.0
 
             until(replicated)
             replica.run("REPLICAOF", "NO", "ONE")  # it misses every invalidation from here on
+            until(lambda: not replicated())
+            point_at(primary)  # or Sentinel, which knows the replica, would attach it again
             run_to(0.8, "with the replica cut off")
             primary.kill()
-            sentinel.run("SENTINEL", "REMOVE", "cache")
-            sentinel.run("SENTINEL", "MONITOR", "cache", "127.0.0.1", replica.port, 1)
+            assert replica.run("INFO", "replication")["role"] == "master"
+            point_at(replica)
             run_to(1, "after a failover to that replica")
         finally:
             for worker in workers:
