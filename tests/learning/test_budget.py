@@ -11,9 +11,17 @@ from benchmarks.datasets import HELD_OUT, json_rows
 from semcache_core import Intent, Policy, Request, SemanticCache, review, scope
 from semcache_core.error_budget.learner import group_of
 from semcache_core.matching.models.defaults import default_judge
+from semcache_core.request import audit
 from tests.adapters.doors import DOORS, read
 from tests.helpers import PARAPHRASE, QUESTION, TRAP, python
 from tests.learning.traffic import OPTIONS, TOPICS, embed, questions, send, served, usual
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _seeded_audits():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(audit, "_random", random.Random(0).random)
+        yield
 
 
 @pytest.fixture
@@ -41,6 +49,15 @@ def test_the_error_stays_inside_each_budget_and_the_hit_rate_rises_with_it(learn
     results = {budget: send(learning(error_budget=budget), 2000) for budget in (0.01, 0.05, None)}
     assert results[0.01][1] <= 0.01 and results[0.05][1] <= 0.05 < results[None][1]
     assert 0.2 < results[0.01][0] < results[0.05][0]
+
+
+def test_a_cold_cache_audits_early_and_stops_trusting_a_verifier_that_errs(learning):
+    cache, wrong = learning(error_budget=0.01), 0
+    for topic, question in questions(30):
+        right = usual(topic, None)
+        wrong += cache.get_or_call(question, lambda right=right: right).answer != right
+        cache.flush()
+    assert wrong <= 8 and cache.stats().audits["wrong"] > 0
 
 
 def test_a_cold_cache_is_at_least_as_careful_as_the_default(make):

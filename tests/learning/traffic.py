@@ -46,7 +46,7 @@ def send(cache, count, answer=usual, seed=0):
         right = answer(topic, rng)
         result = cache.get_or_call(question, lambda right=right: right)
         wrong += [result.answer != right] * result.hit
-        if number % 50 == 49:
+        if number < 50 or number % 50 == 49:  # a real model would leave the learner time
             cache.flush()
     return len(wrong) / count, sum(wrong) / max(len(wrong), 1)
 

@@ -35,6 +35,7 @@ from semcache_core.types import Fault, Reply, Result, SetupError, Usage, Verdict
 _MOST_WAITING = 256  # past this, a check is counted as skipped
 _PATIENCE_SECONDS = 30
 _USUAL_RATE, _SPARED_HITS = 0.02, 20  # so that a first demonstration always hits
+_SPARED_UNDER_A_BUDGET = 3  # twenty unchecked matches could spend all of it
 _AUDITS_BEFORE_CONTROLS = 20
 _random = SystemRandom().random  # unlike the module's, not seeded by the application
 
@@ -202,13 +203,14 @@ class Audits(ForkSafe):
             return False
         if _random() >= max(share, decision.audit_rate if decision else 0):
             return False
-        if share <= _USUAL_RATE and self._hits < _SPARED_HITS:
+        spared = _SPARED_UNDER_A_BUDGET if decision else _SPARED_HITS
+        if share <= _USUAL_RATE and self._hits < spared:
             try:
                 deadline = Deadline(self._options.timeout)
                 self._hits = yield from deadline.spend(self._counting, self._recorder.hits)
             except Fault:  # a new store has few counts, and is quick with them
                 self._hits = _SPARED_HITS
-            if self._hits < _SPARED_HITS:
+            if self._hits < spared:
                 return False
         self._seen[kind] += 1
         return True
