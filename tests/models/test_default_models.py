@@ -9,8 +9,8 @@ from safetensors.numpy import load_file
 from semcache_core import Policy
 from semcache_core._runtime.vectors import distance
 from semcache_core.matching.models.defaults import default_embedder, usable_cores
-from semcache_core.matching.models.encoders import Deberta
-from semcache_core.matching.models.files import DEBERTA, VERIFIER_TUNING
+from semcache_core.matching.models.encoders import Deberta, load_tokenizer, load_unigram
+from semcache_core.matching.models.files import DEBERTA, TOKENIZER, VERIFIER_TUNING
 
 REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_bytes())
 
@@ -21,6 +21,16 @@ def test_the_verifier_computes_what_transformers_does(weights):
     pairs = [tuple(map(model.tokens, pair)) for pair in REFERENCE["pairs"]]
     errors = np.array([model.logits([(a, b), (b, a)]) for a, b in pairs]) - REFERENCE[weights]
     assert abs(errors).max() < 0.8 and abs(errors).mean() < 0.2  # from rounding to bytes
+
+
+def test_our_tokenizer_gives_the_ids_of_the_published_one():
+    path = DEBERTA.locate() / TOKENIZER
+    ours, published = load_unigram(path), load_tokenizer(path)
+    docs = (Path(__file__).parents[2] / "docs/policy.md").read_text("utf-8").split("\n\n")
+    odd = ["\ufb01ne  caf\u00e9\u00a0\u2460", "a\U0001fae8\U0001fae8b \u6771\u4eac", "xq" * 40]
+    for text in [*docs, *odd]:
+        assert ours(text) == published(text)
+    assert min(ours("[SEP] [CLS]")) > 3
 
 
 def test_the_embedder_computes_what_transformers_does():

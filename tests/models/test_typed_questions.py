@@ -20,6 +20,8 @@ def served(make):
     [
         ("How do I print an invoice?", "how do i prnit an invoce"),
         ("How do I chnage my pasword?", "How can I change my password?"),
+        ("How do I buy a gift card?", "how can i purhcase a gift card"),
+        ("How do I update git submodules?", "how do i update git submodulse"),
         ("How do I print an invoice?", "How do I print an invoice ?!"),
         (
             "How do I print an invoice?",

@@ -1,7 +1,9 @@
 """Loads each default model once per process, or warns once that it cannot be had."""
 
+import ctypes
 import math
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -79,9 +81,8 @@ def _verifier(folder: Path | None) -> Verifier:
     assert embedder
     model = Sameness(DEBERTA.locate(folder), embedder)
     # A retriever and then its model call ask about the same pair.
-    return Verifier(
-        model.name, lru_cache(4096)(model), model_pool("verifier"), as_meant=model.as_meant
-    )
+    same, pool = lru_cache(4096)(model), model_pool("verifier")
+    return Verifier(model.name, same, pool, as_meant=model.as_meant, embedder=embedder)
 
 
 def _judge(folder: Path | None) -> Agreement:
@@ -104,3 +105,11 @@ def _loaded(load: Callable[[Path | None], T], folder: Path | None, name: str) ->
             stacklevel=2,
         )
         return None
+    finally:
+        _return_freed_memory()
+
+
+def _return_freed_memory() -> None:
+    """Preparing the weights takes about 50 MB that glibc would otherwise keep."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)

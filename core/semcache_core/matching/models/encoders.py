@@ -2,8 +2,10 @@
 
 import json
 import os
+import unicodedata
+from array import array
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -66,17 +68,12 @@ class Deberta:
     GRAPH = FITTED / "deberta.onnx"
     LAYERS, HEADS, HEAD_SIZE = 12, 6, 64
     MAX_OFFSET = 128  # up to here, the model's position buckets are plain offsets
-    _START, _END, _UNKNOWN = 1, 2, 3
+    _START, _END = 1, 2
 
     def __init__(self, folder: Path, tuning: Mapping[str, Vector]) -> None:
         self._session = _load_session(self.GRAPH, self.prepared(folder, tuning))
-        # Second, so that it reuses the memory which preparing the weights has freed.
-        self._encode = load_tokenizer(folder / TOKENIZER)
+        self.tokens = load_unigram(folder / TOKENIZER)  # typed text never gives a marker
         self._words = _Words(folder, "deberta.embeddings.word_embeddings.weight")
-
-    def tokens(self, text: str) -> list[int]:
-        # The lowest ids are markers, which typed text such as "[SEP]" must not produce.
-        return [max(token, self._UNKNOWN) for token in self._encode(text)]
 
     def logits(self, pairs: Sequence[tuple[list[int], list[int]]]) -> Vector:
         """Contradiction, entailment and neutral, for one pair of texts in one order or in both."""
@@ -133,7 +130,51 @@ def same_odds(logits: Vector) -> float:
     return float((logits[:, 1] - np.logaddexp(logits[:, 0], logits[:, 2])).mean())
 
 
-@cache  # the verifier and the judge share theirs
+class Unigram:
+    """DeBERTa's tokenizer. That of `tokenizers` gives the same ids, in 100 MB more of memory."""
+
+    _UNKNOWN, _LONGEST, _MOST_CHARACTERS = 3, 32, 10_000
+
+    def __init__(self, path: Path) -> None:
+        # As text, since scattered survivors would keep the memory of the whole parse from reuse.
+        pieces, self._scores = _pieces_in(path)
+        self._ids = {piece: id_ for id_, piece in enumerate(pieces.split("\n"))}
+        self._of_word = lru_cache(16_384)(self._likeliest)
+
+    def __call__(self, text: str) -> list[int]:
+        words = unicodedata.normalize("NFKC", text[: self._MOST_CHARACTERS]).split()
+        return [token for word in words for token in self._of_word(f"\u2581{word}")]
+
+    def rank(self, word: str) -> int | None:
+        """Its id, if the word is one token. The ids are sorted by how often they are written."""
+        return self._ids.get(f"\u2581{word}")
+
+    def _likeliest(self, word: str) -> tuple[int, ...]:
+        """Viterbi's algorithm. For each end: the best score, its last piece's start and its id."""
+        best = [(0.0, 0, 0)]
+        for end in range(1, len(word) + 1):
+            ways = [
+                (best[start][0] + self._scores[id_], -start, id_)
+                for start in range(max(end - self._LONGEST, 0), end)
+                if (id_ := self._ids.get(word[start:end], 0)) > self._UNKNOWN
+            ]
+            best.append(max(ways, default=(best[-1][0] - 30, 1 - end, self._UNKNOWN)))
+        tokens, end = [0], len(word)
+        while end:
+            _, start, id_ = best[end]
+            tokens += [] if id_ == tokens[-1] == self._UNKNOWN else [id_]
+            end = -start
+        return tuple(tokens[:0:-1])
+
+
+def _pieces_in(path: Path) -> tuple[str, "array[float]"]:
+    pieces, scores = zip(*json.loads(path.read_bytes())["model"]["vocab"], strict=True)
+    return "\n".join(pieces), array("d", scores)
+
+
+load_unigram = cache(Unigram)  # all tunings share theirs
+
+
 def load_tokenizer(path: Path) -> Encode:
     """Return a function from text to ids, with no padding, truncation or special tokens."""
     from tokenizers import Tokenizer  # like the runtime below, too slow for `import semcache_core`
@@ -155,7 +196,12 @@ def _load_session(graph: Path, weights: Mapping[str, np.ndarray]) -> Any:
     options.enable_cpu_mem_arena = False  # it only grows, and has a lock that a fork could copy
     values = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, weights.values()))
     options.add_external_initializers(list(weights), values)
-    return onnxruntime.InferenceSession(graph.read_bytes(), options, ["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(
+        graph.read_bytes(),
+        options,
+        ["CPUExecutionProvider"],
+        disabled_optimizers=["SkipLayerNormFusion"],  # slower than the two steps that it fuses
+    )
 
 
 def _opened(folder: Path) -> Any:

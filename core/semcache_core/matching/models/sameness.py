@@ -7,14 +7,15 @@ import unicodedata
 from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
+from string import ascii_lowercase
 
 from safetensors.numpy import load_file
 
 from semcache_core._runtime.vectors import Vector, distance
 from semcache_core.matching.guards import stems, veto
-from semcache_core.matching.models.encoders import Deberta, Encode, same_odds
+from semcache_core.matching.models.encoders import Deberta, Unigram, same_odds
 from semcache_core.matching.models.files import FITTED, VERIFIER_TUNING, fingerprint
-from semcache_core.matching.wording import canonical, standardised
+from semcache_core.matching.wording import canonical, standardised, trim
 
 WEIGHTS = FITTED / "verifier.json"
 _MOST_TOKENS = 125
@@ -39,10 +40,11 @@ class Sameness:
         self._weights: Signals = json.loads(WEIGHTS.read_bytes())
         self.name = fingerprint(VERIFIER_TUNING) + fingerprint(WEIGHTS)
 
-    def __call__(self, a: str, b: str) -> float:
-        """The probability that one answer serves both."""
-        a, b = self.as_meant(a, b)
-        if not (signals := self.signals(a, b)):
+    def __call__(self, stored: str, asked: str, apart: float | None = None) -> float:
+        """The probability that one answer serves both. `apart` is their distance, if known."""
+        a, b = self.as_meant(stored, asked)
+        as_embedded = (a, b) == (trim(stored), trim(asked))
+        if not (signals := self.signals(a, b, apart if as_embedded else None)):
             return 0.0
         weight = self._weights["log_odds"]
         rest = sum(self._weights[name] * value for name, value in signals.items())
@@ -59,11 +61,12 @@ class Sameness:
     def log_odds(self, a: str, b: str) -> float:
         return same_odds(self._model.logits([(self._tokens(a), self._tokens(b))]))
 
-    def signals(self, a: str, b: str) -> Signals:
+    def signals(self, a: str, b: str, apart: float | None = None) -> Signals:
         """What is cheap to know. Empty for a pair that the model is not to be trusted with."""
         if len(self._tokens(a) + self._tokens(b)) > _MOST_TOKENS or self._lexicon.look_alike(a, b):
             return {}
-        return {"constant": 1.0, "distance": distance(self._embed(a), self._embed(b))}
+        apart = distance(self._embed(a), self._embed(b)) if apart is None else apart
+        return {"constant": 1.0, "distance": apart}
 
     def doubt(self, a: str, b: str) -> float:
         """Lower case and typing errors can hide a difference from the guards."""
@@ -79,24 +82,27 @@ class Sameness:
 class Lexicon:
     """What the model's vocabulary knows of words: which are rare, and which are names."""
 
-    def __init__(self, encode: Encode) -> None:
-        @lru_cache(16_384)
-        def rank(word: str) -> int:
-            tokens = encode(word)
-            return tokens[0] if len(tokens) == 1 else _UNKNOWN
-
-        self._rank_as_written = rank
+    def __init__(self, vocabulary: Unigram) -> None:
+        self._vocabulary = vocabulary
+        self._near_words = lru_cache(4096)(self._common_slips)
 
     def respelled(self, text: str, other: str) -> str:
-        """The text without its typing errors, where the other shows which word was meant."""
-        theirs = sorted(_own_words(other, text))
+        """The text without its typing errors. The other shows best which word was meant."""
+        ours, theirs = _own_words(text, other), sorted(_own_words(other, text))
 
         def meant(match: re.Match[str]) -> str:
-            typed = match[0].lower()
-            return next((word for word in theirs if self._mistyped(typed, word)), match[0])
+            if (typed := match[0].lower()) not in ours:
+                return match[0]
+            if shown := next((word for word in theirs if self._mistyped(typed, word)), None):
+                return shown
+            if typed != match[0] or self._rank(typed) < _UNKNOWN or not 4 <= len(typed) <= 20:
+                return match[0]
+            # A word of the other's was refused above, and would make a match of a mere guess.
+            near = self._near_words(typed)
+            guess = min(near, key=self._rank_as_written, default=typed)
+            return guess if near.isdisjoint(theirs) else typed
 
-        ours = _own_words(text, other)
-        return _WORD.sub(lambda match: meant(match) if match[0].lower() in ours else match[0], text)
+        return _WORD.sub(meant, text)
 
     def capitalised(self, text: str) -> str:
         def written(match: re.Match[str]) -> str:
@@ -125,17 +131,27 @@ class Lexicon:
         inflected = _inflects(twin, rare) or (may_be_real and _ENGLISH_ENDING.search(rare))
         return _shared_start(unaccented, twin) > 4 and not inflected
 
+    def _common_slips(self, typed: str) -> set[str]:
+        return {word for word in _slips(typed) if self._rank_as_written(word) < _RARE}
+
+    def _rank_as_written(self, word: str) -> int:
+        return self._vocabulary.rank(word) or _UNKNOWN
+
     def _rank(self, word: str) -> int:
         return min(map(self._rank_as_written, (word, word.title(), word.upper())))
 
     def _mistyped(self, typed: str, word: str) -> bool:
         rank, typed_rank = self._rank(word), self._rank(typed)
-        if len(word) < 4 or not typed.isascii() or typed_rank < max(_RARE, 3 * rank):
+        if len(word) < 4 or not typed.isascii() or typed_rank < max(_RARE, rank):
             return False
         same = _shared_start(typed, word)
         ours, theirs = typed[same:], word[same:]
         swapped = ours == theirs[1::-1] + theirs[2:]
         doubled = ours == word[same - 1 : same] + theirs
+        if rank == _UNKNOWN:  # both are jargon, so only the first in order counts as mistyped
+            return len(word) > 5 and (doubled or (swapped and typed < word))
+        if typed_rank < 3 * rank:
+            return False
         if swapped or doubled:
             return True
         # Words are often both real if short, or if they differ in a first or an added last letter.
@@ -150,6 +166,17 @@ class Lexicon:
 
 def _own_words(text: str, other: str) -> set[str]:
     return set(_WORD.findall(text.lower())) - set(_WORD.findall(other.lower()))
+
+
+def _slips(word: str) -> set[str]:
+    """All that is one dropped, added, changed or swapped letter away, but for the first."""
+    cuts = [(word[:place], word[place:]) for place in range(1, len(word) + 1)]
+    return {start + rest[1::-1] + rest[2:] for start, rest in cuts} | {
+        start + letter + end
+        for start, rest in cuts
+        for letter in ("", *ascii_lowercase)
+        for end in (rest, rest[1:])
+    }
 
 
 def _shared_start(a: str, b: str) -> int:
