@@ -58,22 +58,22 @@ def tuning_pairs(data: Path, embed: Embed, rng: random.Random) -> list[Pair]:
     written = families(tuning=True)
     ours = [pair for family in written for pair in family_pairs(family, rng)]
     tasks = re.findall(r"(?im)^how (?:do|can) i ([\w ]+)\??$", "\n".join(p.a for p in ours))
-    framed = [variants.about_a_subject(rng) for _ in range(900)]
-    framed += [variants.about_a_task(task, rng) for task in _some(sorted({*tasks}), 500, rng)]
+    framed = [variants.about_a_subject(rng) for _ in range(500)]
+    framed += [variants.about_a_task(task, rng) for task in _some(sorted({*tasks}), 300, rng)]
     framed += [variants.narrowed(rng) for _ in range(100)]
-    pairs = _some(ours, 22_000, rng)
+    pairs = _some(ours, 66_000, rng)
     pairs += [pair for family in framed for pair in family_pairs(family, rng, most=6)]
     pairs += _from_people(data, embed, rng)
 
     # Near-identity must not be learned as a trap, so half of these start from a question itself.
     short = [pair for pair in pairs if len(pair.a + pair.b) < 130]
     bases = ours + [Pair(p.a, p.a, True) for p in _some(short, len(ours) // 3, rng)]
-    pairs += [variants.with_background(pair, rng) for pair in _some(bases, 9000, rng)]
-    pairs += [p._replace(b=variants.with_a_slip(p.b, rng)) for p in _some(bases, 4000, rng)]
+    pairs += [variants.with_background(pair, rng) for pair in _some(bases, 8000, rng)]
+    pairs += [p._replace(b=variants.with_a_slip(p.b, rng)) for p in _some(bases, 2000, rng)]
     pairs += _some([q for p in ours if (q := variants.with_another_owner(p.a, rng))], 400, rng)
     named = [pair for pair in pairs if pair.same and variants.names_in(pair.b)]
     names = sorted({name for pair in named for name in variants.names_in(pair.b)})
-    pairs += [variants.with_another_name(pair, names, rng) for pair in _some(named, 2500, rng)]
+    pairs += [variants.with_another_name(pair, names, rng) for pair in _some(named, 2000, rng)]
     return [Pair(canonical(a), canonical(b), same) for a, b, same in pairs]
 
 
@@ -104,11 +104,11 @@ def _from_people(data: Path, embed: Embed, rng: random.Random) -> list[Pair]:
     traps = [pair for pair in neighbours(spider, embed, 4) if not pair.same]
     corrected = [Pair(**row) for row in datasets.people(data, "pairs-disfl-qa")]
     return [
-        *balanced(neighbours(thinned, embed, 4), 9000, 6000),
-        *balanced(asked_twice + traps, 3000, 5500),
-        *balanced(asked_twice, 2000, 0),
+        *balanced(neighbours(thinned, embed, 4), 10_000, 6000),
+        *balanced(asked_twice + traps, 2500, 4500),
+        *balanced(asked_twice, 1000, 0),
         *balanced(reworded, 700, 0),
-        *balanced(neighbours(datasets.dstc11(data, fitted=True).values(), embed, 10), 2500, 1500),
+        *balanced(neighbours(datasets.dstc11(data, fitted=True).values(), embed, 10), 1500, 1200),
         *balanced(corrected, 400, 0),
         *datasets.ambigqa_traps(data, fitted=True),
     ]
