@@ -20,9 +20,10 @@ Ask = Callable[[str], str | None]
 class _SameVectors(Embeddings):
     def __init__(self, vectorizer: Any) -> None:
         self._vectorizer = vectorizer
+        self.ahead: dict[str, list[float]] = {}  # made in batches, to fill the cache quickly
 
     def embed_query(self, text: str) -> list[float]:
-        return list(self._vectorizer.embed(text))
+        return self.ahead.pop(text, None) or list(self._vectorizer.embed(text))
 
     def embed_documents(self, texts: list[str]) -> list[list[float]]:
         return list(map(self.embed_query, texts))
@@ -36,11 +37,12 @@ def filled_peers(url: str, stored: Sequence[Labelled]) -> dict[str, Ask]:
         SemanticCache(name, vectorizer=vectorizer, redis_url=url)
         for name, vectorizer in {"redisvl": theirs, "plugged": ours}.items()
     )
-    langchain = RedisSemanticCache(_SameVectors(theirs), url, name="langchain")
+    langchain = RedisSemanticCache(same := _SameVectors(theirs), url, name="langchain")
     vectors = theirs.embed_many([row.text for row in stored], batch_size=64)
     for (text, label), vector in zip(tqdm(stored, "Peers", disable=None), vectors, strict=True):
         for cache in (plain, plugged):
             cache.store(text, label, vector)
+        same.ahead[text] = vector
         langchain.update(text, "model", [Generation(text=label)])
 
     def checking(cache: Any) -> Ask:

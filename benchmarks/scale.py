@@ -4,9 +4,9 @@ Past the 10,000 real questions, an entry's vector is a blend of two of theirs. T
 left out, since its constant time would hide the store's.
 """
 
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -17,13 +17,12 @@ from benchmarks import datasets
 from benchmarks.quality import PATIENT, print_head, print_row, share
 from semcache_core import Embedder, Policy, SemanticCache, scope
 from semcache_core._runtime.digests import colocated
-from semcache_core._runtime.vectors import Vector, unit
+from semcache_core._runtime.vectors import Vector
 from semcache_core.freshness import tags
 from semcache_core.matching.models.encoders import MiniLM
 from semcache_core.matching.models.files import MINILM
 from semcache_core.matching.wording import trim
 from semcache_core.stores import Record, Store, Write, open_store
-from stand_ins.redis_server import redis_with_search
 
 SIZES, ASKED, PER_SOURCE = (10_000, 100_000), 500, 100
 ANSWER = "Open the app, choose your card and follow the steps on the screen. " * 7
@@ -76,33 +75,23 @@ class Layout:
                 right.append(distance <= 1.0001 - (own @ self._model(trim(question))).max())
         return float(np.percentile(times, 95)), share(right)
 
-    def invalidation(self) -> float:
-        """The median for one source, in milliseconds. The entries are put back."""
-        times, size = [], self._size
-        for source in range(size // PER_SOURCE - 9, size // PER_SOURCE):
-            started = time.perf_counter()
-            self._size -= self._asking.invalidate(source=f"doc:{source}")
-            times.append(1000 * (time.perf_counter() - started))
-        self.grow(size)
-        return float(np.median(times))
-
     def clear(self) -> None:
         self._asking.clear()
-        for cache in (self._filling, self._asking):
-            cache.close()
+        self._filling.close()
+        self._asking.close()
 
 
-def invalidation(url: str, folder: Path, rounds: int = 25) -> None:
+def invalidation(data: Path, url: str, folder: Path, rounds: int = 25) -> None:
     """One tenant's source of 100 entries, where all entries are that tenant's.
 
     The two sizes take turns, so that a busy machine slows both alike.
     """
-    rng = np.random.default_rng(0)
+    vectors = blended(data)
 
     def add(store: Store, source: int) -> None:
         records = []
         for number in range(PER_SOURCE):
-            key, vector = colocated("7", source, number), unit(rng.normal(size=384))
+            key, vector = colocated("7", source, number), vectors[source * PER_SOURCE + number]
             labels = tags({"tenant": "a", "source": source, "entry_id": key})
             expiry = time.time() + 86400
             records.append(Record(key, "entry", ANSWER.encode(), labels, expiry, "7", vector))
@@ -129,6 +118,7 @@ def invalidation(url: str, folder: Path, rounds: int = 25) -> None:
         print_row([name, *(f"{median:.1f}" for median in np.median(times, axis=0))])
 
 
+@cache
 def blended(data: Path) -> Vector:
     model, rng = MiniLM(MINILM.locate()), np.random.default_rng(0)
     real = np.array([model(row.text) for row in datasets.banking77(data, "train")[: SIZES[0]]])
@@ -138,7 +128,7 @@ def blended(data: Path) -> Vector:
     return np.asarray(vectors / np.linalg.norm(vectors, axis=1, keepdims=True))
 
 
-def run(data: Path, url: str, folder: Path) -> None:
+def lookups(data: Path, url: str, folder: Path) -> None:
     def used(file: Path | None) -> int:
         if file:
             return file.stat().st_size
@@ -146,7 +136,7 @@ def run(data: Path, url: str, folder: Path) -> None:
 
     vectors = blended(data)
     questions = [row.text for row in datasets.banking77(data, "test")]
-    columns = "Lookup p95, ms", "True nearest found", "Invalidating 100, ms", "Bytes per entry"
+    columns = "Lookup p95, ms", "True nearest found", "Bytes per entry"
     print_head("10,000 entries / 100,000", *columns)
     for store in ("embedded", "Redis"):
         for tenants in (1, 10_000):
@@ -159,14 +149,7 @@ def run(data: Path, url: str, folder: Path) -> None:
                 layout.grow(size)
                 each = (used(file) - empty) / size
                 p95, found = layout.lookups(questions[turn::2][:: len(questions) // 2 // ASKED])
-                figures.append(
-                    (f"{p95:.1f}", found, f"{layout.invalidation():.1f}", f"{each:,.0f}")
-                )
+                figures.append((f"{p95:.1f}", found, f"{each:,.0f}"))
             layout.clear()
             name = f"{store}, {tenants:,} tenants" if tenants > 1 else f"{store}, one scope"
             print_row([name, *map(" / ".join, zip(*figures, strict=True))])
-
-
-if __name__ == "__main__":
-    with redis_with_search() as server, tempfile.TemporaryDirectory() as scratch:
-        invalidation(server, Path(scratch))

@@ -6,22 +6,23 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 from tqdm import tqdm
 
-from benchmarks import datasets, footprint, scale
+from benchmarks import bursts, datasets, footprint, scale
 from benchmarks.datasets import Labelled
 from benchmarks.peers import Ask, filled_peers
 from benchmarks.quality import PATIENT, print_head, print_row, share
 from semcache_core import Request, Result, SemanticCache
-from semcache_core.matching.wording import canonical, trim
 from stand_ins.redis_server import redis_with_search
 
 T = TypeVar("T")
-STORED, ASKED = 10_000, 400
+STORED, ASKED, CALLERS, STREAM = 10_000, 400, 64, 600
 CASES = REPEAT, SEEN, FAR, VERIFIED = (
     "A repeat that is new to the process",
     "A paraphrase seen before",
@@ -39,6 +40,14 @@ def timed(ask: Callable[[str], T], question: str) -> tuple[T, float]:
 def visible(question: str) -> Request:
     """As an adapter would describe the call."""
     return Request(question, model="model")
+
+
+def fill(url: str, stored: Sequence[Labelled], export: Path) -> list[Labelled]:
+    """Returns those that the policy kept."""
+    with SemanticCache(url, timeout=PATIENT) as cache:
+        kept = [row for row in stored if cache.store(visible(row.text), row.label).stored]
+        cache.export(export)
+    return kept
 
 
 def case_of(result: Result) -> str | None:
@@ -82,10 +91,13 @@ def print_times(times: Times) -> None:
         print_row([case, *(cell(name, case) for name in names)])
 
 
-def quality(ask: Ask, asked: Sequence[Labelled]) -> str:
-    answers = [(ask(text), label) for text, label in tqdm(asked, leave=False, disable=None)]
-    wrong = [answer != label for answer, label in answers if answer]
-    return f"{len(wrong) / len(asked):.1%} / {share(wrong)}"
+def under_load(ask: Ask, asked: Sequence[Labelled], callers: int) -> str:
+    started = time.perf_counter()
+    with ThreadPoolExecutor(callers) as pool:
+        answers = list(pool.map(ask, [row.text for row in asked]))
+    pace = len(asked) / (time.perf_counter() - started)
+    wrong = [answer != row.label for answer, row in zip(answers, asked, strict=True) if answer]
+    return f"{pace:,.0f} / {len(wrong) / len(asked):.1%} / {share(wrong)}"
 
 
 def beside_peers(data: Path, url: str, folder: Path) -> None:
@@ -95,41 +107,49 @@ def beside_peers(data: Path, url: str, folder: Path) -> None:
     unrelated = list(dict.fromkeys(pair.a for pair in datasets.ambigqa_traps(data, fitted=False)))
     peers = filled_peers(url, stored)
     times: Times = defaultdict(lambda: defaultdict(list))
-    places = {"SemCache, Redis": url, "SemCache, file": str(folder / "speed.db")}
-    with SemanticCache(url, timeout=PATIENT) as filling:
-        kept = [
-            t for t, label in tqdm(stored, disable=None) if filling.store(visible(t), label).stored
-        ]
-        filling.export(folder / "entries.jsonl")
-    with SemanticCache(places["SemCache, file"]) as copy:
-        copy.import_(folder / "entries.jsonl")
+    places = {
+        "SemCache, Redis": url,
+        "SemCache, file": str(folder / "speed.db"),
+        "SemCache, memory": ":memory:",
+    }
+    # In another process, so that this one has seen none of the questions.
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        kept = process.submit(fill, url, stored, folder / "entries.jsonl").result()
     print(f"The default policy stored {len(kept):,} of {len(stored):,} questions.")
     for turn, (name, place) in enumerate(places.items()):
         # Each store gets its own questions, since a process remembers its models' results.
-        repeats = rng.sample(kept[turn::2], ASKED)
-        asked = [row.text for row in new[turn::2][:ASKED]] + unrelated[turn::2][: ASKED // 3]
-        trim.cache_clear()
-        canonical.cache_clear()
-        with SemanticCache(place, timeout=PATIENT) as cache:
-            race(name, cache, peers, repeats + asked, times)
+        rows = rng.sample(kept[turn::3], ASKED) + [new.pop() for _ in range(ASKED)]
+        asked = [row.text for row in rows] + unrelated[turn::3][: ASKED // 3]
+        with SemanticCache(place) as cache:
+            if place != url:
+                cache.import_(folder / "entries.jsonl")
+            race(name, cache, peers, asked, times)
     print_times(times)
-    cache = SemanticCache(url, timeout=PATIENT)
+
+    cache = SemanticCache(url)
     contenders: dict[str, Ask] = {"SemCache": lambda q: cache.lookup(visible(q)).answer, **peers}
-    print_head("", *contenders)
-    print_row(["Hit rate / wrong per hit", *(quality(ask, new) for ask in contenders.values())])
+    print_head("Lookups a second / hit rate / wrong per hit", *contenders)
+    for callers, repeats in [(1, 0), (CALLERS, 0), (CALLERS, STREAM)]:
+        stream = [new.pop() for _ in range(STREAM)] + rng.sample(kept, repeats)
+        rng.shuffle(stream)
+        name = f"{callers} at a time, {'half repeats' if repeats else 'all new wordings'}"
+        print_row([name, *(under_load(ask, stream, callers) for ask in contenders.values())])
 
 
 def main() -> None:
+    parts = {
+        "peers": beside_peers,
+        "bursts": bursts.run,
+        "invalidation": scale.invalidation,
+        "scale": scale.lookups,
+        "footprint": footprint.run,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of public data: docs/benchmarks.md")
-    parser.add_argument("--only", choices=["peers", "scale", "footprint"])
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     arguments = parser.parse_args()
-    for name, part in {
-        "peers": beside_peers,
-        "scale": scale.run,
-        "footprint": footprint.run,
-    }.items():
-        if arguments.only in (None, name):
+    for name, part in parts.items():
+        if name in arguments.only:
             with redis_with_search() as url, tempfile.TemporaryDirectory() as folder:
                 part(arguments.data, url, Path(folder))
 
