@@ -36,16 +36,16 @@ class SemCache(BaseCache):
         self.core = url if isinstance(url, SemanticCache) else SemanticCache(url, **options)
 
     def lookup(self, prompt: str, llm_string: str) -> list[Generation] | None:
-        return run(self.core.path.failing_open(self._lookup(prompt, llm_string)))
+        return run(self.core.pipeline.failing_open(self._lookup(prompt, llm_string)))
 
     async def alookup(self, prompt: str, llm_string: str) -> list[Generation] | None:
-        return await arun(self.core.path.failing_open(self._lookup(prompt, llm_string)))
+        return await arun(self.core.pipeline.failing_open(self._lookup(prompt, llm_string)))
 
     def update(self, prompt: str, llm_string: str, return_val: Sequence[Generation]) -> None:
-        run(self.core.path.failing_open(self._update(prompt, llm_string, return_val)))
+        run(self.core.pipeline.failing_open(self._update(prompt, llm_string, return_val)))
 
     async def aupdate(self, prompt: str, llm_string: str, return_val: Sequence[Generation]) -> None:
-        await arun(self.core.path.failing_open(self._update(prompt, llm_string, return_val)))
+        await arun(self.core.pipeline.failing_open(self._update(prompt, llm_string, return_val)))
 
     def clear(self, **kwargs: Any) -> None:
         """Remove every entry or, given conditions, those that `invalidate` would."""
@@ -100,7 +100,7 @@ class SemCache(BaseCache):
             misses.give_up()
             raise
         if found:
-            yield from self.core.path.failing_open(_replay_tokens(model_call, found[0]))
+            yield from self.core.pipeline.failing_open(_replay_tokens(model_call, found[0]))
             return found
         misses.waiting.append(exchange)
         if model_call.chat and isinstance(task := (yield from current_task()), asyncio.Task):
@@ -116,7 +116,7 @@ class SemCache(BaseCache):
 
     def _direct_lookup(self, prompt: str, llm_string: str) -> Steps[list[Generation] | None]:
         restore = partial(generations.restore, chat=False, parse_as=None)
-        result = yield from self.core.path.lookup(
+        result = yield from self.core.pipeline.lookup(
             _direct_request(self.core, prompt, llm_string), restore=restore
         )
         for generation in result.answer or ():
@@ -129,8 +129,8 @@ class SemCache(BaseCache):
     ) -> Steps[None]:
         reply, reported = generations.to_reply(answers, None)
         # For all we know, it was streamed.
-        finish = self.core.path.finishes.settle(llm_string, reported, streamed=True)
-        yield from self.core.path.store(
+        finish = self.core.pipeline.finishes.settle(llm_string, reported, streamed=True)
+        yield from self.core.pipeline.store(
             _direct_request(self.core, prompt, llm_string), replace(reply, finish=finish)
         )
 

@@ -81,6 +81,6 @@ class CachedRetriever(BaseRetriever):
             [*enclosing_configs(), config, {"metadata": manager.metadata}],
         )
         revalidation: Revalidation[Document] = Revalidation(
-            self.core.path, lambda d: d.page_content, sources_of
+            self.core.pipeline, lambda d: d.page_content, sources_of
         )
         return list((yield from revalidation.retrieve(request, retrieve)))

@@ -53,7 +53,7 @@ class CachedQueryEngine(RetrieverQueryEngine):
     ) -> Steps[RESPONSE_TYPE]:
         if query == QueryBundle(query.query_str):
             request = Request(query.query_str, endpoint=["query engine", self._name])
-            revalidation = Revalidation(self._cache.path, _content, sources_of)
+            revalidation = Revalidation(self._cache.pipeline, _content, sources_of)
             nodes = yield from revalidation.retrieve(request, lambda q: retrieve(QueryBundle(q)))
         else:  # it brings its own embedding, which another wording would not have
             nodes = yield from call(lambda: retrieve(query))

@@ -114,7 +114,7 @@ class SemanticCache(Operations):
         load_vocabularies()
         if error_budget or any(intent.error_budget for intent in policy.intents):
             default_judge(options.models)
-        self.path = Pipeline(self._store, self._admission, self._tally, auditor)
+        self.pipeline = Pipeline(self._store, self._admission, self._tally, auditor)
         _opened[self._id] = self
 
     def get_or_call(
@@ -126,7 +126,7 @@ class SemanticCache(Operations):
         ttl: float | None = None,
     ) -> Result:
         """Answer from the cache, or call `ask` and keep what it returns: JSON data or a `Reply`."""
-        return run(self.path.get_or_call(question, ask, sources, checked_ttl(ttl)))
+        return run(self.pipeline.get_or_call(question, ask, sources, checked_ttl(ttl)))
 
     async def aget_or_call(
         self,
@@ -136,13 +136,13 @@ class SemanticCache(Operations):
         sources: Sources = (),
         ttl: float | None = None,
     ) -> Result:
-        return await arun(self.path.get_or_call(question, ask, sources, checked_ttl(ttl)))
+        return await arun(self.pipeline.get_or_call(question, ask, sources, checked_ttl(ttl)))
 
     def lookup(self, question: str | Request, *, sources: Sources = ()) -> Result:
-        return run(self.path.lookup(question, sources))
+        return run(self.pipeline.lookup(question, sources))
 
     async def alookup(self, question: str | Request, *, sources: Sources = ()) -> Result:
-        return await arun(self.path.lookup(question, sources))
+        return await arun(self.pipeline.lookup(question, sources))
 
     def store(
         self,
@@ -153,7 +153,7 @@ class SemanticCache(Operations):
         ttl: float | None = None,
     ) -> Result:
         """Keep an answer if the policy allows. The result has `stored` and `not_stored_because`."""
-        return run(self.path.store(question, answer, sources, checked_ttl(ttl)))
+        return run(self.pipeline.store(question, answer, sources, checked_ttl(ttl)))
 
     async def astore(
         self,
@@ -163,11 +163,11 @@ class SemanticCache(Operations):
         sources: Sources = (),
         ttl: float | None = None,
     ) -> Result:
-        return await arun(self.path.store(question, answer, sources, checked_ttl(ttl)))
+        return await arun(self.pipeline.store(question, answer, sources, checked_ttl(ttl)))
 
     def explain(self, question: str | Request, *, sources: Sources = ()) -> Result:
         """What a lookup would decide, with each candidate's verdict. Nothing is recorded."""
-        return run(self.path.explain(question, sources))
+        return run(self.pipeline.explain(question, sources))
 
     def publish(
         self,
@@ -181,7 +181,7 @@ class SemanticCache(Operations):
         """Offer an approved answer to every scope that has these names. Returns its entry id."""
         arguments = question, answer, checked(names), current_sources(sources), checked_ttl(ttl)
         with reaching_store("publish"):
-            return run(self.path.writer.publish(*arguments))
+            return run(self.pipeline.writer.publish(*arguments))
 
     def report_bad_hit(self, hit: object) -> None:
         """Count a hit as wrong, and never serve it again. Takes any adapter's reply too."""
@@ -206,25 +206,25 @@ class SemanticCache(Operations):
             raise SetupError("An outcome is a finite number, or True or False.")
         arm = arm_of(current_names(), self.options) or "cached"
         self._tally.add({"arm": arm}, outcomes=1)
-        self.path.recorder.observe(f"outcome:{arm}", name, float(value))
+        self.pipeline.recorder.observe(f"outcome:{arm}", name, float(value))
 
     def disable(self, *, intent: str | None = None, tenant: object = None) -> None:
         if intent and intent not in [known.name for known in self.options.policy.intents]:
             message = f"this policy has no intent {intent!r}; only other processes' may have."
-            self.path.recorder.advice.say_once(message)
+            self.pipeline.recorder.advice.say_once(message)
         super().disable(intent=intent, tenant=tenant)
 
     def flush(self) -> None:
         """Wait for this process's writes, audits and learning, and send its counts."""
-        self.path.flush()
+        self.pipeline.flush()
         self._tally.flush()
 
     async def aflush(self) -> None:
-        await self.path.audits.wait_for_tasks()
+        await self.pipeline.audits.wait_for_tasks()
         await asyncio.to_thread(self.flush)
 
     def close(self) -> None:
-        self.path.flush()
+        self.pipeline.flush()
         super().close()
 
     def __deepcopy__(self, memo: object) -> Self:

@@ -49,7 +49,7 @@ def control(
 def control_of(request: Request) -> Control:
     """A call's own options come before those of the blocks around it."""
     try:
-        options = bound("control") | _given(request.control)
+        options = bound("control") | (_given(request.control) if request.control else {})
         return Control(**options) if options else _AS_USUAL
     except (ValidationError, AttributeError, TypeError):
         raise Bypass("the call's semcache options are not those of control()") from None

@@ -1,5 +1,6 @@
 """What the cache keeps in a store: entries, notes and flags. A change needs a new store format."""
 
+from operator import methodcaller
 from typing import Literal, TypeVar
 
 from pydantic import BaseModel, JsonValue
@@ -23,6 +24,8 @@ OFF = "off:"  # followed by an intent, or by nothing for all
 OFF_TENANT = "off-tenant:"  # followed by a digest, so that the switch outlasts an erasure
 TENANT_NAME = "tenant:"  # followed by the name of a tenant that is switched off, to show it
 NAME_IN_USE = "name:"  # followed by a name that requests to this store have carried
+
+_is_switch = methodcaller("startswith", (OFF, OFF_TENANT))
 
 DISABLED = "the cache is disabled"
 
@@ -129,3 +132,7 @@ def off_flags(intent: str | None, names: Names) -> set[str]:
     tenant = names.get("tenant", [])
     tenants = tenant if isinstance(tenant, list) else [tenant]
     return {OFF, f"{OFF}{intent or ''}", *map(tenant_off_flag, tenants)}
+
+
+def switched_off(flags: frozenset[str], intent: str | None, names: Names) -> bool:
+    return any(map(_is_switch, flags)) and not flags.isdisjoint(off_flags(intent, names))

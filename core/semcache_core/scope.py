@@ -16,6 +16,7 @@ Value = str | int | float | bool
 Names = Mapping[str, Value | list[Value]]
 
 LABEL = "asked_by"  # the one name that marks entries without partitioning them
+_NO_NAMES = digest({})
 _open: set[Block] = set()  # in any thread
 _guards: dict[int, weakref.ref["ScopeGuard"]] = {}
 
@@ -77,16 +78,13 @@ class ScopeGuard:
         self, carried: Mapping[str, object], labels: Collection[str], *, dry_run: bool
     ) -> Names:
         """The names of `scope()` together with those that a call carries. Raises `Bypass`."""
-        given = {name: _carried(name, value) for name, value in carried.items()}
-        self.notice({} if dry_run else given)
-        names = dict(self._bound())
-        askers = [*_listed(names.get(LABEL)), *_listed(given.get(LABEL)), *labels]
-        for name, value in partitioning(given).items():
-            if str(names.setdefault(name, value)) != str(value):
-                raise Bypass(f"the call and scope() disagree on {name}")
-        if askers := list(dict.fromkeys(askers)):
-            names[LABEL] = askers if len(askers) > 1 else askers[0]
-        if missing := [name for name in self._require if name not in names]:
+        given = {name: _carried(name, value) for name, value in carried.items()} if carried else {}
+        if given and not dry_run:
+            self.notice(given)
+        names = self._bound()
+        if given or labels or LABEL in names:
+            _add(names, given, labels)
+        if self._require and (missing := [name for name in self._require if name not in names]):
             raise Bypass(f"the scope lacks {', '.join(missing)}")
         self.insist_on(self._in_use.copy(), names)
         return names
@@ -98,7 +96,7 @@ class ScopeGuard:
         return {*self._require, *self._exempt, *self._in_use.copy()}
 
     def insist_on(self, in_use: Collection[str], names: Names) -> None:
-        if missing := sorted(self.guarded(in_use) - names.keys()):
+        if in_use and (missing := sorted(self.guarded(in_use) - names.keys())):
             raise LostScope(
                 "a name once used is required",
                 f"the scope lacks {', '.join(missing)}, which other requests have",
@@ -108,7 +106,7 @@ class ScopeGuard:
                 f"Or pass optional={missing} to the cache, which gives up this protection.",
             )
 
-    def _bound(self) -> Names:
+    def _bound(self) -> dict[str, Value | list[Value]]:
         for binding in bindings("names"):
             if binding.process != os.getpid() and (inherited := self.guarded(binding.values)):
                 raise LostScope(
@@ -130,7 +128,16 @@ class ScopeGuard:
                     f"{min(varied)} was left bound by a paused generator",
                     "Do not yield inside a scope(), or make the call inside that generator.",
                 )
-        return current_names()
+        return bound("names", strays=True)
+
+
+def _add(names: dict[str, Value | list[Value]], given: Names, labels: Collection[str]) -> None:
+    askers = [*_listed(names.get(LABEL)), *_listed(given.get(LABEL)), *labels]
+    for name, value in partitioning(given).items():
+        if str(names.setdefault(name, value)) != str(value):
+            raise Bypass(f"the call and scope() disagree on {name}")
+    if askers := list(dict.fromkeys(askers)):
+        names[LABEL] = askers if len(askers) > 1 else askers[0]
 
 
 def _carried(name: str, value: object) -> Value | list[Value]:
@@ -150,7 +157,7 @@ def partitioning(names: Mapping[str, T]) -> dict[str, T]:
 
 def shard_key(names: Mapping[str, object]) -> str:
     """Every key of these callers is colocated with this one."""
-    return digest(partitioning(names))
+    return digest(partitioning(names)) if names else _NO_NAMES
 
 
 def person(names: Mapping[str, object]) -> str | None:

@@ -95,7 +95,8 @@ class CallContext:
 
 def bindings(kind: str) -> list[Binding]:
     """The outermost first."""
-    return [binding for binding in _live() if binding.kind == kind]
+    here = _bindings.get()
+    return [b for b in here if b.kind == kind and not b.revoked] if here else []
 
 
 def bound(kind: str, *, strays: bool = False) -> dict[str, Any]:

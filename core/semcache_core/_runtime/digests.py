@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import weakref
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -22,7 +22,11 @@ _own_names: dict[int, str] = {}
 
 
 def digest(*values: object) -> str:
-    return hashlib.sha256(_encode(values).encode()).hexdigest()[:32]
+    try:  # the same JSON, several times as fast, for the usual case that all are strings
+        text = f"[{', '.join(map(_quoted, values))}]"
+    except TypeError:
+        text = _encode(values)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def colocated(key: str, *values: object) -> str:
@@ -79,4 +83,5 @@ def _describe(value: Any) -> object:
     return [own_name(value), {k: v for k, v in state.items() if isinstance(v, _SIMPLE)}]
 
 
+_quoted: Callable[[Any], str] = json.encoder.encode_basestring_ascii
 _encode = json.JSONEncoder(sort_keys=True, default=_describe).encode

@@ -45,7 +45,7 @@ class Exchange(Generic[A]):
 
     def __init__(self, cache: SemanticCache, call_context: CallContext | None = None) -> None:
         self._call_context = call_context or CallContext()
-        self._path = cache.path
+        self._pipeline = cache.pipeline
         self._lookup: Lookup | None = None
         self._hit: Lookup | None = None
         self._unreadable: str | None = None
@@ -84,7 +84,7 @@ class Exchange(Generic[A]):
             answer = yield from fresh()
             return self._reply(lambda: answer, streamed=streamed)
 
-        return self._path.failing_open(self._begin(audit if fresh else None))
+        return self._pipeline.failing_open(self._begin(audit if fresh else None))
 
     def finish(self, answer: Callable[[], A], *, streamed: bool) -> Steps[None]:
         """Store the model's answer if the policy allows, and mark it."""
@@ -92,7 +92,7 @@ class Exchange(Generic[A]):
         lookup, self._lookup = self._lookup, None
         if lookup:
             reply = self._reply(answer, streamed=streamed)
-            self.details.update(details_of((yield from self._path.finish(lookup, reply))))
+            self.details.update(details_of((yield from self._pipeline.finish(lookup, reply))))
             if self._unreadable and self.details["not_stored_because"]:
                 self.details["not_stored_because"] = self._unreadable
         with suppress(Exception):  # an answer that we cannot read is still the caller's
@@ -101,22 +101,22 @@ class Exchange(Generic[A]):
     def abandon(self) -> None:
         lookup, self._lookup = self._lookup, None
         if lookup:
-            self._path.abandon(lookup)
+            self._pipeline.abandon(lookup)
 
     def forget(self) -> Steps[None]:
         """Remove the answer just served or stored, because its reader could not parse it."""
         if self.details["hit"] or self.details["stored"]:
-            yield from self._path.forget(
+            yield from self._pipeline.forget(
                 self.details["entry_id"], published=self.details["published"]
             )
 
     def recall_note(self, id_: str) -> Steps[Any]:
-        return self._path.failing_open(self._path.notes.recall(id_))
+        return self._pipeline.failing_open(self._pipeline.notes.recall(id_))
 
     def keep_note(self, id_: str, data: Any) -> Steps[None]:
         """Keep data about a hit, for a later request in the same scope to recall by its id."""
         if self._hit:
-            yield from self._path.failing_open(self._path.notes.keep(id_, data, self._hit))
+            yield from self._pipeline.failing_open(self._pipeline.notes.keep(id_, data, self._hit))
 
     def answer(
         self,
@@ -207,7 +207,7 @@ class Exchange(Generic[A]):
             reply, reported = self.to_reply(answer())
             model = [self.request.endpoint, self.request.model]
             words = [r if r in _REPORTED else reported_finish({"status": r}) for r in reported]
-            finish = self._path.finishes.settle(model, words, streamed=streamed)
+            finish = self._pipeline.finishes.settle(model, words, streamed=streamed)
         except Exception as error:
             self._unreadable = f"the adapter could not read the answer ({type(error).__name__})"
             return Reply(None, finish="other")
@@ -217,7 +217,9 @@ class Exchange(Generic[A]):
         with self._call_context.restored():
             described = self.describe()
             self.request = described if isinstance(described, Request) else (yield from described)
-            lookup = yield from self._path.begin(self.request, restore=self.restore, fresh=audit)
+            lookup = yield from self._pipeline.begin(
+                self.request, restore=self.restore, fresh=audit
+            )
         self.request = lookup.request
         self.details.update(details_of(lookup.result))
         if not lookup.result.hit:

@@ -28,10 +28,13 @@ _NOISE = [
         rf",?{_MENTIONS} (?:please|pls)(?=[.!?]*$)",
     )
 ]
+# Most questions have none of these, and are spared the patterns above.
+_HINT_OF_NOISE = re.compile(r"req|trace|correl|plea|pls|kindl|thank|thx|cheers|tell me")
+_NOISY_OPENINGS = ("hi", "he", "good", "excuse")
 _CONTRACTED = re.compile(r"^(what|where|who|how|when)'s ", re.IGNORECASE)
 # Not the "!" of "5!" or "n!", nor a mark that stands alone as the subject.
 _END_MARKS = re.compile(r"(?:(?<=\w[^\W\d])[.?!]+|(?<=[\w\"')%+#!])[.?]+|(?<=\w) \?)$")
-_PIECES = re.compile(r"`[^`]*`|\"[^\"]*\"|(?<!\w)'[^']*'(?!\w)|\S+")
+_PIECES = re.compile(r"(`[^`]*`|\"[^\"]*\"|(?<!\w)'[^']*'(?!\w)|\S+)")
 _CODE = re.compile(
     r"^[`\"'$-]|[%\\]\w|\w[_/=@\\]\w|\w\.\w\w|\w\(|^[a-z]{2,}[A-Z][a-z]|\d[a-z]+\d?[A-Z]"
 )
@@ -41,6 +44,7 @@ _TWO_MEANINGS = frozenset(
     august apple amazon shell windows word excel mercury nice reading mobile jersey chad bill
     mark""".split()
 )
+_CASELESS = FUNCTION_WORDS - {"a", "m", "s", "d"}
 _COUNT = rf"(?:\d+|{'|'.join(NUMBERS)})"
 _CLOCK = rf"\b({_COUNT})(?::00| o'?clock)? ?"
 _INTRODUCTION = re.compile(
@@ -63,24 +67,30 @@ _STANDARD = [
 @lru_cache(_REMEMBERED)
 def trim(question: str) -> str:
     """The question without extra spacing, politeness and request ids, and "What's" spelled out."""
-    text = " ".join(unicodedata.normalize("NFC", question).translate(_QUOTES).split())
-    for noise in _NOISE:
-        text = noise.sub("", text) or text
-    return _CONTRACTED.sub(r"\1 is ", text.strip())
+    plain = question.isascii()
+    text = question if plain else unicodedata.normalize("NFC", question).translate(_QUOTES)
+    lower = (text := " ".join(text.split())).lower()
+    if not plain or lower.startswith(_NOISY_OPENINGS) or _HINT_OF_NOISE.search(lower):
+        for noise in _NOISE:
+            text = noise.sub("", text) or text
+    contracted = _CONTRACTED.match(text := text.strip())
+    return f"{contracted[1]} is {text[contracted.end() :]}" if contracted else text
 
 
 @lru_cache(_REMEMBERED)
 def canonical(question: str) -> str:
     """The form on which the exact tier matches: trimmed, without end marks or idle capitals."""
-    text = _END_MARKS.sub("", trim(question))
+    text = trim(question)
+    if marks := _END_MARKS.search(text, max(len(text.rstrip(".?!")) - 1, 0)):
+        text = text[: marks.start()]
     shouted = text.isupper() and len(text.split()) > 2
-
-    def folded(match: re.Match[str]) -> str:
-        word = match[0].strip(",.;:?!()").removesuffix("'s")
-        keep = _CODE.search(word) or (not shouted and _case_matters(word, match.start()))
-        return match[0] if keep else match[0].lower()
-
-    return _PIECES.sub(folded, text)
+    pieces = _PIECES.split(text)  # every other one is a space, or nothing
+    for place in range(1, len(pieces), 2):
+        if (piece := pieces[place]) != (lower := piece.lower()):
+            word = piece.strip(",.;:?!()").removesuffix("'s")
+            if not (_CODE.search(word) or (not shouted and _case_matters(word, place == 1))):
+                pieces[place] = lower
+    return "".join(pieces)
 
 
 @lru_cache(_REMEMBERED)
@@ -99,12 +109,12 @@ def without_introduction(question: str, stored: str) -> str:
     return (rest.strip() if idle else "") or question
 
 
-def _case_matters(word: str, position: int) -> bool:
+def _case_matters(word: str, first: bool) -> bool:
     if word.lower() in _TWO_MEANINGS:
-        return position > 0 or word.isupper()
+        return not first or word.isupper()
     if _CASED_UNIT.fullmatch(word):
         return True
-    if position == 0 or word == "I" or word.lower() in FUNCTION_WORDS - {"a", "m", "s", "d"}:
+    if first or word == "I" or word.lower() in _CASELESS:
         return False
     # Symbols: "G" and "g", "Co" and "CO", "Cm7" and "CM7".
     mixed = word not in (word.lower(), word.upper())

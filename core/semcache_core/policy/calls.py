@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Literal, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from pydantic import JsonValue
+from pydantic import BaseModel, JsonValue
 
 from semcache_core._runtime.steps import Steps
 from semcache_core._runtime.workers import Deadline, WorkerPool
@@ -16,11 +15,15 @@ from semcache_core.scope import Names
 from semcache_core.types import Bypass, Request, strings_in
 
 Reuse = Literal["never", "exact", "meaning"]
-_SERVER_STATE = """conversation conversation_id thread_id background previous_response_id
+_SERVER_STATE = set(
+    """conversation conversation_id thread_id background previous_response_id
     use_previous_response_id track_previous_responses""".split()
-_SERVER_TOOLS = """web_search web_search_options search_parameters enable_search enable_web_search
+)
+_SERVER_TOOLS = set(
+    """web_search web_search_options search_parameters enable_search enable_web_search
     search_domain_filter search_recency_filter connectors mcp_servers data_sources built_in_tool
     built_in_tools compound_custom""".split()
+)
 _SYSTEM_PROMPTS = ("system", "instructions", "system_instruction", "system_prompt", "preamble")
 _FORMATS = """response_format format response_schema response_json_schema json_mode grammar
     structured_outputs guided_choice guided_json guided_regex guided_grammar logit_bias logprobs
@@ -44,10 +47,12 @@ class Call:
     visible: bool  # False around a bare string, whose function may read anything
     match: Literal["exact", "meaning"] | None = None  # "meaning" vouches for a general question
     published: bool = False  # the answer is an operator's, written for everyone
+    settings: dict[str, Any] = field(init=False)
+    texts: list[str] = field(init=False)
 
-    @cached_property
-    def settings(self) -> dict[str, Any]:
-        return _flattened(self.request.parameters)
+    def __post_init__(self) -> None:
+        request = self.request
+        vars(self).update(settings=_flattened(request.parameters), texts=[*request.texts()])
 
     @property
     def temperature(self) -> float | None:
@@ -55,21 +60,22 @@ class Call:
         return None if temperature is None else float(temperature)
 
     def is_empty(self) -> bool:
-        return not any(text.strip() for text in self.request.texts())
+        return not any(map(str.strip, self.texts))
 
     def holds_secret(self) -> bool:
-        turns = [turn for turn in self.request.history if turn.get("role") == "user"]
-        typed = {self.request.question, *strings_in(turns)}
-        return any(has_secret(text, keys_only=text not in typed) for text in self.request.texts())
+        typed = {self.request.question}
+        if history := self.request.history:
+            typed.update(strings_in([turn for turn in history if turn.get("role") == "user"]))
+        return any(has_secret(text, keys_only=text not in typed) for text in self.texts)
 
     def has_server_state(self) -> bool:
-        return any(map(self.settings.get, _SERVER_STATE))
+        return any(map(self.settings.get, _SERVER_STATE.intersection(self.settings)))
 
     def has_server_tool(self) -> bool:
         settings = self.settings
         return bool(
-            any(settings.get(name) not in (None, [], False, "off") for name in _SERVER_TOOLS)
-            or "web" in strings_in(settings.get("plugins"))
+            any(settings[name] not in ([], False, "off") for name in _SERVER_TOOLS & {*settings})
+            or ("plugins" in settings and "web" in strings_in(settings["plugins"]))
             or not all(map(_run_by_application, settings.get("tools") or ()))
             or _SEARCHING_MODEL.search(self.request.model or "")
         )
@@ -93,18 +99,22 @@ class Call:
         return bool(named) and not _IMPERSONAL_HOST.search(self.request.host or "")
 
 
-@dataclass(frozen=True)
-class Ruling:
+class Ruling(NamedTuple):
     reuse: Reuse
     reason: str
     intent: Intent | None = None  # set when reuse is "meaning"
     self_contained: bool = False  # the question needs no earlier turn
     stands_alone: bool = False  # surely enough to be answered from outside its conversation
     private_to_user: bool = False  # the server is told who asks, and the answer may depend on it
-    reading: JsonValue = None  # what was made of the request, to be kept with the entry
+    reading: BaseModel | None = None  # what was made of the request
     own_limit: float | None = None  # for the gate; None where the answer may say anything
     material: bool = False
     general: bool = False  # a general question, which asks for no act and nothing of the asker's
+
+    @property
+    def record(self) -> JsonValue:
+        """The reading, to be kept with the entry."""
+        return self.reading.model_dump(exclude_defaults=True) if self.reading else None
 
 
 def is_tool_result(turn: Mapping[str, Any]) -> bool:
@@ -134,11 +144,14 @@ def is_question_alone(request: Request) -> bool:
 def system_prompts(request: Request) -> list[str]:
     """Some integrations take theirs as a setting."""
     settings = _flattened(request.parameters)
-    return list(filter(None, strings_in([request.system, *map(settings.get, _SYSTEM_PROMPTS)])))
+    given = [*filter(None, [request.system, *map(settings.get, _SYSTEM_PROMPTS)])]
+    return [*filter(None, strings_in(given))] if given else []
 
 
 def _flattened(parameters: Mapping[str, Any]) -> dict[str, Any]:
     """Providers nest settings under names such as `extra_body` or `generation_config`."""
+    if not parameters:
+        return {}
     settings = {name: value for name, value in parameters.items() if value is not None}
     for name, group in parameters.items():
         if isinstance(group, Mapping) and not _NOT_SETTINGS.search(str(name)):
@@ -177,15 +190,15 @@ _READ_INLINE = 20_000  # characters; more would hold up an event loop
 _READER = WorkerPool("reader of long texts", 4, local_model=True)
 
 
-def check_size(request: Request, names: Mapping[str, object], sources: Sized) -> None:
-    if sum(map(len, request.texts())) > MAX_REQUEST_CHARACTERS:
+def check_size(call: Call, sources: Sized) -> None:
+    if sum(map(len, call.texts)) > MAX_REQUEST_CHARACTERS:
         raise Bypass(f"the request is over {MAX_REQUEST_CHARACTERS:,} characters")
-    values = [
-        v for value in names.values() for v in (value if isinstance(value, list) else [value])
-    ]
+    values: list[object] = []
+    for value in call.names.values():
+        values += value if isinstance(value, list) else [value]
     if len(values) > MAX_SCOPE_VALUES:
         raise Bypass(f"the scope has over {MAX_SCOPE_VALUES:,} values")
-    if sum(len(str(text)) for text in (*names, *values)) > MAX_SCOPE_CHARACTERS:
+    if values and sum(map(len, map(str, (*call.names, *values)))) > MAX_SCOPE_CHARACTERS:
         raise Bypass(f"the scope is over {MAX_SCOPE_CHARACTERS:,} characters")
     if len(sources) > MAX_SOURCES:
         raise Bypass(f"the request has over {MAX_SOURCES:,} sources")

@@ -2,8 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,68 +26,52 @@ _BYPASSED_EXAMPLE = (
     "never depend on who asks or when, use Policy.unscreened(intents=...)."
 )
 _UNSAFE = ("personal", "live", "action", "creative", "restricted")
+_NOT_GENERAL = (*_UNSAFE, "report", "records")
+_OTHER = ("transform", "code", "followup", "chat", "foreign")
 # Probabilities of a kind of question.
 _DOUBT, _LIKELY, _SURE = 0.3, 0.5, 0.85
 # How likely an answer may be to report on its asker, after a general question and after others.
 _OWN_AFTER_GENERAL, _OWN_AFTER_OTHERS = 0.3, 0.15
 
 
-@dataclass(frozen=True)
 class _Case:
     """A call, its reading and its intent, as the table's rows ask about them."""
 
-    call: Call
-    policy: Policy
-    reading: Reading
-    intent: Intent | None
-
-    @cached_property
-    def kinds(self) -> dict[str, float]:
-        """The reading's probabilities, without the kinds that the policy or the intent lifts."""
-        lifted: set[str] = set()
-        if not self.policy.screened:
-            lifted |= {*_UNSAFE, "report", "records", "chat"}
-        if self.intent and not self.intent.built_in:
-            lifted |= {"chat", "foreign"}
-        if self.intent and self.intent.requires_user:
-            lifted |= {"personal", "report", "records"}
-        return {kind: p for kind, p in self.reading.kinds.items() if kind not in lifted}
+    def __init__(self, call: Call, policy: Policy, reading: Reading, intent: Intent | None) -> None:
+        self.call, self.policy, self.reading, self.intent = call, policy, reading, intent
+        self.claimed = intent is not None and not intent.built_in
+        lifted: tuple[str, ...] = () if policy.screened else (*_NOT_GENERAL, "chat")
+        if self.claimed:
+            lifted += ("chat", "foreign")
+        if intent and intent.requires_user:
+            lifted += ("personal", "report", "records")
+        self.kinds = reading.kinds | dict.fromkeys(lifted, 0.0)
+        # Beside retrieved context, the words alone say less.
+        self.unsafe = self._likeliest(_UNSAFE, _SURE if reading.beside_context else _LIKELY)
+        self.other = self._likeliest(_OTHER, _LIKELY if policy.screened else _SURE)
 
     def chance(self, *kinds: str) -> float:
-        return sum(p for kind, p in self.kinds.items() if kind in kinds)
+        return sum(filter(None, map(self.kinds.get, kinds)))
 
-    def seems(self, kind: str, among: Sequence[str], limit: float) -> bool:
-        return (
-            kind in self.kinds
-            and self.chance(*among) > limit
-            and max(among, key=self.chance) == kind
-        )
-
-    def is_unsafe(self, kind: str) -> bool:
-        if self.reading.beside_context:  # the words alone say less there
-            return self.seems(kind, _UNSAFE, _SURE)
-        return self.seems(kind, _UNSAFE, _LIKELY)
-
-    def is_other(self, kind: str) -> bool:
-        limit = _LIKELY if self.policy.screened else _SURE
-        return self.seems(kind, ("transform", "code", "followup", "chat", "foreign"), limit)
+    def _likeliest(self, kinds: Sequence[str], limit: float) -> str | None:
+        """Of the kinds, if together they are likelier than the limit."""
+        return max(kinds, key=self.chance) if self.chance(*kinds) > limit else None
 
     def is_step(self) -> bool:
         request = self.call.request
         return request.continuation and any(map(is_tool_result, request.history[-1:]))
 
     def is_repeatable(self) -> bool:
-        return self.is_unsafe("creative") and self.call.temperature == 0
+        return self.unsafe == "creative" and self.call.temperature == 0
 
     def lacks_user(self) -> bool:
         return bool(self.intent and self.intent.requires_user) and "user" not in self.call.names
 
     def is_follow_up(self) -> bool:
-        return self.reading.lacks_subject or self.is_other("followup")
+        return self.reading.lacks_subject or self.other == "followup"
 
     def is_general(self) -> bool:
-        claimed = self.intent and not self.intent.built_in
-        return self.chance(*_UNSAFE, "report", "records") <= (_LIKELY if claimed else _DOUBT)
+        return self.chance(*_NOT_GENERAL) <= (_LIKELY if self.claimed else _DOUBT)
 
     def may_act(self) -> bool:
         return not self.call.tools() <= set(self.policy.read_only_tools)
@@ -121,20 +104,20 @@ _REFUSALS: list[tuple[str, Callable[[Call, Policy], bool]]] = [
 _TABLE: list[tuple[_Treatment, str, Callable[[_Case], object]]] = [
     (_EXACT, "the request is a step of an agent", _Case.is_step),
     (_MATERIAL, "{material}", lambda case: case.reading.material),
-    (_MATERIAL, "the text is to be transformed", lambda case: case.is_other("transform")),
-    (_MATERIAL, "the prompt holds code", lambda case: case.is_other("code")),
+    (_MATERIAL, "the text is to be transformed", lambda case: case.other == "transform"),
+    (_MATERIAL, "the prompt holds code", lambda case: case.other == "code"),
     (_MATERIAL, "the request is creative, but at temperature 0", _Case.is_repeatable),
-    (_BYPASS, "the request may call for variety", lambda case: case.is_unsafe("creative")),
+    (_BYPASS, "the request may call for variety", lambda case: case.unsafe == "creative"),
     (_BYPASS, "the intent requires scope(user=...)", _Case.lacks_user),
-    (_BYPASS, "the answer may be personal", lambda case: case.is_unsafe("personal")),
-    (_BYPASS, "the answer may change with time", lambda case: case.is_unsafe("live")),
-    (_BYPASS, "the request may have a side effect", lambda case: case.is_unsafe("action")),
-    (_BYPASS, "the answer may depend on permissions", lambda case: case.is_unsafe("restricted")),
+    (_BYPASS, "the answer may be personal", lambda case: case.unsafe == "personal"),
+    (_BYPASS, "the answer may change with time", lambda case: case.unsafe == "live"),
+    (_BYPASS, "the request may have a side effect", lambda case: case.unsafe == "action"),
+    (_BYPASS, "the answer may depend on permissions", lambda case: case.unsafe == "restricted"),
     (_MATERIAL, MIXED, lambda case: case.reading.beside_context),
     (_EXACT, "the prompt has several parts", lambda case: case.reading.several_parts),
-    (_EXACT, NOT_ENGLISH, lambda case: case.is_other("foreign")),
+    (_EXACT, NOT_ENGLISH, lambda case: case.other == "foreign"),
     (_EXACT, "the question is not self-contained", _Case.is_follow_up),
-    (_EXACT, "the text is not an informational question", lambda case: case.is_other("chat")),
+    (_EXACT, "the text is not an informational question", lambda case: case.other == "chat"),
     (_EXACT, "the question is of no allowed intent", lambda case: not case.intent),
     (_GENERAL, "the question is of the allowed intent {intent!r}", _Case.is_general),
     (_BYPASS, "the answer may be personal", lambda case: not case.call.visible),
@@ -149,6 +132,8 @@ class Rules:
 
     def __init__(self, policy: Policy, models: Path | None) -> None:
         self._policy = policy
+        self._intents: dict[str | None, Intent] = {i.name: i for i in policy.intents}
+        self._built_in = next((intent for intent in policy.intents if intent.built_in), None)
         reads = policy.screened or any(intent.examples for intent in policy.intents)
         embedder = default_embedder(models) if reads and policy.matches_by_meaning else None
         tuned = default_tuning(tuned_inspector, models) if embedder and policy.screened else None
@@ -159,10 +144,7 @@ class Rules:
 
     def refusal(self, call: Call, deadline: Deadline) -> Steps[str | None]:
         """Why the call is not for the cache at all, not even for a published answer."""
-        reasons = (reason for reason, applies in _REFUSALS if applies(call, self._policy))
-        first: Callable[[], str | None] = partial(next, reasons, None)
-        reason = yield from scanned(call.request.texts(), first, deadline)
-        return reason and reason.format(self._policy)
+        return scanned(call.texts, partial(self._refusal, call), deadline)
 
     def rule(self, call: Call, deadline: Deadline, recorded: JsonValue = None) -> Steps[Ruling]:
         """`recorded` is the reading of an entry that was found under this very request."""
@@ -186,7 +168,7 @@ class Rules:
             self_contained=reuse == "meaning",
             stands_alone=reuse == "meaning" and not obeyed.leans_on_history,
             private_to_user=guarded and not general and call.may_know_its_user(),
-            reading=reading.model_dump(exclude_defaults=True),
+            reading=reading,
             own_limit=(_OWN_AFTER_GENERAL if general else _OWN_AFTER_OTHERS) if guarded else None,
             material=treatment.any_answer,
             general=general,
@@ -215,16 +197,20 @@ class Rules:
         """This reader's policy on a stored answer to `question`."""
         return self._gate.on_stored(call, ruling, question, text, findings, deadline)
 
+    def _refusal(self, call: Call) -> str | None:
+        for reason, applies in _REFUSALS:
+            if applies(call, self._policy):
+                return reason.format(self._policy)
+        return None
+
     def _intent(self, question: str, reading: Reading) -> Intent | None:
         """The first whose predicate holds, else the one with the nearest example, else built in."""
         if reading.material or reading.beside_context:
             return None
-        intents = self._policy.intents
-        return (
-            next((i for i in intents if i.predicate and i.predicate(question)), None)
-            or next((i for i in intents if i.name == reading.nearest_intent), None)
-            or next((i for i in intents if i.built_in), None)
-        )
+        for intent in self._policy.intents:
+            if intent.predicate and intent.predicate(question):
+                return intent
+        return self._intents.get(reading.nearest_intent) or self._built_in
 
     def _warn_of_bypassed_examples(self) -> None:
         for intent in self._policy.intents:

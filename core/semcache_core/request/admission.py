@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +19,9 @@ from semcache_core.matching.models.defaults import default_embedder, default_ver
 from semcache_core.matching.verifiers import Compare, Verifier
 from semcache_core.options import Options
 from semcache_core.policy import DEFAULT_INTENT, Call, Intent, Policy, Rules, Ruling, check_size
-from semcache_core.records import DISABLED, off_flags
+from semcache_core.records import DISABLED, switched_off
 from semcache_core.request.keys import askers_in
-from semcache_core.request.stages import Admitted, Fetched, Query, Restore
+from semcache_core.request.stages import Admitted, Fetched, Query, Restore, advance
 from semcache_core.scope import ScopeGuard, person
 from semcache_core.stores.contract import Kind
 from semcache_core.types import ArmName, Bypass, Request, SetupError
@@ -62,11 +61,9 @@ class Admission:
         control = control_of(request)
         if control.skip:
             raise Bypass("the caller asked to skip the cache")
-        check_size(request, names, sources)
-        call, deadline = (
-            Call(request, names, visible, control.match),
-            Deadline(self.options.timeout),
-        )
+        call = Call(request, names, visible, control.match)
+        check_size(call, sources)
+        deadline = Deadline(self.options.timeout)
         if reason := (yield from self.rules.refusal(call, deadline)):
             raise Bypass(reason)
         arm = arm_of(names, self.options)
@@ -79,19 +76,18 @@ class Admission:
         call = fetched.call
         ruling = yield from self.rules.rule(call, fetched.deadline, _recorded_reading(fetched))
         intent = ruling.intent.name if ruling.intent else None
-        if ruling.reuse != "never" and fetched.flags & off_flags(intent, call.names):
+        if ruling.reuse != "never" and switched_off(fetched.flags, intent, call.names):
             raise Bypass(DISABLED, intent)
-        if ruling.reuse == "meaning" and all(space.intent != intent for space in fetched.spaces):
+        if ruling.reuse == "meaning" and intent not in [space.intent for space in fetched.spaces]:
             ruling, intent = Ruling("exact", "the text is too long to match by meaning"), None
         own = [space for space in fetched.spaces if not space.published and space.suits(ruling)]
-        opening = any(not space.history.turns and not space.shared for space in own)
-        published = [space for space in fetched.spaces if space.published and opening]
+        published = [space for space in fetched.spaces if space.published]
+        if published and all(space.history.turns or space.shared for space in own):
+            published = []  # they answer only an opening question
         spaces = (*published,) if ruling.reuse == "never" else (*own, *published)
         matcher = self.matchers.get(intent) if intent and ruling.reuse == "meaning" else None
         case = self._case(fetched, ruling.intent, matcher)
-        return Query(
-            **vars(replace(fetched, spaces=spaces)), ruling=ruling, matcher=matcher, case=case
-        )
+        return advance(fetched, Query, spaces=spaces, ruling=ruling, matcher=matcher, case=case)
 
     def _case(
         self, fetched: Fetched, intent: Intent | None, matcher: Matcher | None
@@ -121,10 +117,11 @@ def arm_of(names: Mapping[str, object], options: Options) -> ArmName | None:
 
 
 def _recorded_reading(fetched: Fetched) -> JsonValue:
-    keys = {key for space in fetched.spaces for key in (space.verbatim_key, space.key)}
-    own = [entry for key, entry in fetched.entries.items() if entry and key in keys]
-    readings = [entry.reading for entry in own] + [w.reading for w in fetched.wordings.values()]
-    return next((reading for reading in readings if reading is not None), None)
+    for space in fetched.spaces:
+        entry = fetched.entries.get(space.verbatim_key) or fetched.entries.get(space.key)
+        if entry and entry.reading is not None:
+            return entry.reading
+    return next((w.reading for w in fetched.wordings.values() if w.reading is not None), None)
 
 
 def _matchers(

@@ -7,7 +7,6 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from random import SystemRandom
@@ -109,7 +108,7 @@ class Audits(ForkSafe):
             self._hits += 1
             return lookup
         elif in_background and not query.case:  # an error budget wants the fresh answer stored too
-            return replace(lookup, audited=True)
+            return lookup._replace(audited=True)
         else:
             reason = "an audit: this hit was let through, to be checked"
         miss = Result(
@@ -120,7 +119,7 @@ class Audits(ForkSafe):
             arm=hit.arm,
             estimate=hit.estimate,
         )
-        return replace(lookup, result=miss)
+        return lookup._replace(result=miss)
 
     def start(self, lookup: Lookup, fresh: Steps[Reply]) -> Steps[None]:
         """Ask the model in the background, in the caller's context and on its event loop."""

@@ -44,23 +44,25 @@ class Conversations:
         request, policy = admitted.call.request, self._options.policy
         turns, question = list(request.history), request.question
         ways = [History(turns, question)]
+        if not (turns or request.summary):
+            return ways
         if request.summary:
             unseen = tuple(strings_in([[t.get("content"), t.get("calls")] for t in turns]))
             ways.append(History(request.summary, question, unseen, needs_meaning=True))
-        elif turns and policy.matches_by_meaning and admitted.control.match != "exact":
+        elif policy.matches_by_meaning and admitted.control.match != "exact":
             counted = yield from self._counted(admitted, turns)
             last = max((i for i, turn in counted.items() if turn.self_contained), default=0)
             ways.append(_recounted(turns, question, counted, last, request.continuation))
             if not request.continuation:
                 ways.append(_recounted(turns, question, counted, len(turns), False))
-        if (turns or request.summary) and policy.share_across_conversations:
+        if policy.share_across_conversations:
             ways.append(History([], question, needs_self_contained=True, read_only=True))
         return [way for i, way in enumerate(ways) if all(way.turns != w.turns for w in ways[:i])]
 
     def remember(self, query: Query, entry: Entry) -> None:
         """Note that the question counts as this entry's, if a later turn could gain by that."""
         request = query.call.request
-        greeted = any(space.history.needs_self_contained for space in query.targets)
+        greeted = request.history and any(s.history.needs_self_contained for s in query.targets)
         if not (query.call.visible and query.intent and query.kind == "entry"):
             return
         if entry.question == request.question and not (greeted or query.wordings):

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from semcache_core._runtime.digests import colocated, digest
@@ -64,7 +65,7 @@ def partition(space: str, embedder: str, size: int) -> str:
 
 
 def askers_in(request: Request) -> list[str]:
-    return [str(label) for name in _LABELS if (label := request.parameters.get(name))]
+    return [*map(str, filter(None, map(request.parameters.get, _LABELS)))]
 
 
 def own_spaces(
@@ -75,7 +76,7 @@ def own_spaces(
     for history in histories:
         scope = _scope_digest(request, names, history.turns)
         for intent in (None, *intents):
-            id_ = colocated(scope, "private", intent)
+            id_ = _space_id(scope, intent)
             for private in (False, True) if askers else (None,):
                 id_ = colocated(id_, askers) if private else id_
                 verbatim = colocated(id_, "verbatim", history.question)
@@ -112,6 +113,11 @@ def match_key(names: Names, asked: str, stored: str) -> str:
     return colocated(shard_key(names), "match", sorted([canonical(asked), canonical(stored)]))
 
 
+@lru_cache(4096)
+def _space_id(scope: str, intent: str | None) -> str:
+    return colocated(scope, "private", intent)
+
+
 def _published(names: object, question: str) -> Space:
     key = _canonical_key(id_ := digest("public", names), question)
     return Space(id_, History([], question), key, key, published=True)
@@ -123,14 +129,16 @@ def _canonical_key(space: str, question: str) -> str:
 
 def _scope_digest(request: Request, names: Names, history: object) -> str:
     """All that changes the answer, apart from the question."""
-    settings = {k: v for k, v in request.parameters.items() if k not in _NO_EFFECT}
+    settings = {
+        k: v for k, v in request.parameters.items() if v is not None and k not in _NO_EFFECT
+    }
     headers = settings.get("extra_headers")
     settings["extra_headers"] = lasting_headers(headers) if headers else {}
     return colocated(
         shard_key(names),
         request.endpoint,
         request.model,
-        {k: v for k, v in settings.items() if v is not None},
+        settings,
         request.system,
         request.output_schema,
         request.attachments,

@@ -26,9 +26,9 @@ from semcache_core.records import (
     SampleKind,
     Wording,
     blocks,
-    off_flags,
     parsed,
     sample_record,
+    switched_off,
 )
 from semcache_core.request.admission import Admission
 from semcache_core.request.keys import (
@@ -39,7 +39,7 @@ from semcache_core.request.keys import (
     partition,
     published_spaces,
 )
-from semcache_core.request.stages import Admitted, Fetched, Found, Query
+from semcache_core.request.stages import Admitted, Fetched, Found, Query, advance
 from semcache_core.stores.client import StoreClient
 from semcache_core.stores.contract import Record, Write
 from semcache_core.types import AlertKind, Bypass, Candidate, Fault, Outcome, Result, strings_in
@@ -73,51 +73,58 @@ class Reader:
         matchers = self._admission.matchers
         short = len(request.question) <= MAX_QUESTION_CHARACTERS and not request.continuation
         spaces = list(own_spaces(request, names, histories, list(matchers) if short else []))
-        entry_keys = [key for space in spaces for key in {space.verbatim_key, space.key}]
-        wording_keys = [
-            space.wording_key(matcher.name)
-            for space in spaces
-            if (matcher := matchers.get(space.intent or ""))
-        ]
-        asked = (
-            entry_keys + wording_keys + _led_to(filter(None, map(self._leads.get, wording_keys)))
+        entry_keys: list[str] = []
+        wording_keys = []
+        for space in spaces:
+            entry_keys += {space.verbatim_key, space.key}
+            if matcher := matchers.get(space.intent or ""):
+                wording_keys.append(space.wording_key(matcher.name))
+        leads = filter(None, map(self._leads.get, wording_keys))
+        snapshot = yield from self._client.read(
+            asked := entry_keys + wording_keys + _led_to(leads), deadline
         )
-        snapshot = yield from self._client.read(asked, deadline)
-        yield from self._obey(admitted, snapshot.flags)
+        flags, bodies = snapshot.flags, snapshot.bodies
+        if flags or names:
+            yield from self._obey(admitted, flags)
 
-        bodies = dict(snapshot.bodies)
-        wordings = {key: w for key in wording_keys if (w := parsed(Wording, bodies.get(key)))}
-        for key, wording in wordings.items():
-            self._leads.put(key, wording)
-        if short and self._reads_published(admitted):
-            spaces += published_spaces(snapshot.flags, names, request.question)
-        shared = [space.key for space in spaces if space.shared]
-        matches = [match_key(names, request.question, request.question)] if shared else []
-        if more := [k for k in (*matches, *shared, *_led_to(wordings.values())) if k not in asked]:
-            bodies |= (yield from self._client.read(more, deadline)).bodies
-
-        entry_keys += shared + [wording.entry_key for wording in wordings.values()]
-        matches += [wording.match for wording in wordings.values()]
-        return Fetched(
-            **{name: getattr(admitted, name) for name in Admitted.__match_args__},
+        wordings, matches = {}, []
+        for key in wording_keys:
+            if key in bodies and (wording := parsed(Wording, bodies[key])):
+                self._leads.put(key, wording)
+                wordings[key] = wording
+                entry_keys.append(wording.entry_key)
+                matches.append(wording.match)
+        published = published_spaces(flags, names, request.question) if flags and short else []
+        if published and self._reads_published(admitted):
+            spaces += published
+        if shared := [space.key for space in spaces if space.shared]:
+            entry_keys += shared
+            matches.append(match_key(names, request.question, request.question))
+        if matches and (more := [key for key in (*matches, *entry_keys) if key not in asked]):
+            bodies = bodies | (yield from self._client.read(more, deadline)).bodies
+        return advance(
+            admitted,
+            Fetched,
             spaces=tuple(spaces),
-            entries={key: parsed(Entry, bodies[key]) for key in set(entry_keys) & bodies.keys()},
+            entries={key: parsed(Entry, bodies[key]) for key in bodies.keys() & entry_keys},
             wordings=wordings,
             blocks={match: bodies[match] for match in matches if match in bodies},
-            flags=snapshot.flags,
+            flags=flags,
             invalidation_token=snapshot.invalidation_token,
         )
 
     def exact(self, query: Query) -> Steps[Found]:
         """The same question, or a wording that was verified before. A scope's own comes first."""
-        call, found = query.call, _nothing(query)
+        call, entries, found = query.call, query.entries, None
         held = [
-            (space, key, query.entries[key])
-            for space in (query.spaces if query.entries else ())
-            for key in {space.verbatim_key, space.key} & query.entries.keys()
+            (space, key, entries[key])
+            for space in (query.spaces if entries else ())
+            for key in {space.verbatim_key, space.key}
+            if key in entries
         ]
-        newest_first = sorted(held, key=lambda h: h[0].shared or -(h[2].created_at if h[2] else 0))
-        for space, key, entry in newest_first:
+        if len(held) > 1:  # the newest first
+            held.sort(key=lambda h: h[0].shared or -(h[2].created_at if h[2] else 0))
+        for space, key, entry in held:
             question = call.request.question
             match = match_key(call.names, question, question) if space.shared else None
             if entry and not _same_question(query, space, entry):
@@ -127,7 +134,8 @@ class Reader:
             found = yield from self._offer(query, space, key, entry, "exact", 0.0, match)
             if found.entry:
                 return found
-        wording = query.wordings.get(_wording_key(query) or "")
+        found = found or _nothing(query)
+        wording = query.wordings.get(_wording_key(query) or "") if query.wordings else None
         if not wording or _may_be_outranked(query, query.entries.get(wording.entry_key)):
             return found
         return (yield from self._follow(query, wording, found))
@@ -207,7 +215,7 @@ class Reader:
         names, guard = admitted.call.names, self._admission.guard
         in_use = {flag.removeprefix(NAME_IN_USE) for flag in flags if flag.startswith(NAME_IN_USE)}
         guard.insist_on(in_use, names)
-        if flags & off_flags(None, names):
+        if switched_off(flags, None, names):
             raise Bypass(DISABLED)
         if (new := guard.guarded(names) - in_use) and not admitted.dry_run:
             with suppress(Fault):  # a full store still serves, and the next request tries again
@@ -230,15 +238,15 @@ class Reader:
             entry_id=entry.id,
             distance=match.distance,
             match=match_key(call.names, call.request.question, entry.question),
-            reading=query.ruling.reading,
+            reading=query.ruling.record,
         )
         now = yield from self._client.read([wording.match, entry.key], query.deadline)
-        if now.flags & off_flags(query.intent, call.names):
+        if switched_off(now.flags, query.intent, call.names):
             return _miss(query, DISABLED)
         entries = {entry.key: parsed(Entry, now.bodies.get(entry.key))}
-        latest = replace(query, entries=entries, blocks=now.bodies, flags=now.flags)
+        latest = advance(query, Query, entries=entries, blocks=now.bodies, flags=now.flags)
         if any(entry.key == space.key for space in query.targets):  # stored a moment ago
-            return (yield from self.exact(replace(latest, wordings={})))
+            return (yield from self.exact(advance(latest, Query, wordings={})))
         found = yield from self._follow(latest, wording, gone, match.verdict)
         if found.entry and (key := _wording_key(query)):
             body, labels = wording.model_dump_json().encode(), entry.tags() | tags(call.names)
@@ -306,7 +314,7 @@ class Reader:
             return _CORRUPT
         if space is None or entry.space != space.id:
             return _FOREIGN
-        if query.flags & off_flags(entry.intent, query.call.names):  # it may be of another intent
+        if switched_off(query.flags, entry.intent, query.call.names):  # it may be of another intent
             return DISABLED
         if entry.expires_at <= (now := self._clock()):
             return "the stored answer has expired"
@@ -411,4 +419,4 @@ def _decided(found: Found, decision: Decision | None) -> Found:
     if decision is None:
         return found
     result = replace(found.result, estimate=decision.estimate, observation=decision.observation)
-    return replace(found, result=result, decision=decision)
+    return found._replace(result=result, decision=decision)

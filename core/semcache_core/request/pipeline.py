@@ -146,7 +146,9 @@ class Pipeline:
             lookup = yield from self._look_up(question, sources)
         if not lookup:
             result = Result("miss", query.ruling.reason, intent=query.intent)
-            lookup = Lookup(request, query.call.names, Found(result), result, 0.0, query)
+            lookup = Lookup(
+                request, query.call.names, Found(result), result, 0, time.monotonic(), query
+            )
         result, _ = yield from self._keep(lookup, reply, ttl, None)
         if lookup.withheld and not result.stored:
             return replace(result, not_stored_because=result.not_stored_because or result.reason)
@@ -226,7 +228,7 @@ class Pipeline:
 
             if found.entry and not (dry_run or query.control.refresh):
                 entry = yield from self.writer.adopt_sources(query, found.entry)
-                found = replace(found, entry=entry)
+                found = found._replace(entry=entry)
                 self.notes.remember(query, entry)
         except Exception as error:
             result = self._turned_away(error)
@@ -238,15 +240,13 @@ class Pipeline:
             raise
         names = admitted.call.names if admitted else {**_plain(request.names), **current_names()}
         if arm := arm_of(names, self._options):
-            found = replace(found, result=replace(found.result, arm=arm))
+            found = found._replace(result=replace(found.result, arm=arm))
         result = found.result
         if found.entry and query and query.control.refresh:
             reason = "the caller asked for a fresh answer"
             result = Result("miss", reason, intent=result.intent, arm=arm)
-        seconds = time.monotonic() - started
-        return Lookup(
-            request, names, found, result, seconds, query, lead, None if query else fetched
-        )
+        ended, unruled = time.monotonic(), None if query else fetched
+        return Lookup(request, names, found, result, ended - started, ended, query, lead, unruled)
 
     def _ruled(self, admitted: Admitted) -> Steps[Query]:
         histories = yield from self.notes.histories(admitted)
@@ -309,7 +309,8 @@ class Pipeline:
         self._release(lookup.lead, written)
         if query := lookup.query:
             served = lookup.found.entry
-            freshness.report({**query.sources, **(served.sources if served else {})})
+            if sources := {**query.sources, **(served.sources if served else {})}:
+                freshness.report(sources)
         if result.hit:
             self.audits.observe(lookup)
         try:
@@ -342,7 +343,7 @@ class Pipeline:
                 query.control, refresh=query.control.refresh or earlier.control.refresh
             ),
         )
-        return replace(lookup, query=query)
+        return lookup._replace(query=query)
 
     def _name(self, query: Query) -> str:
         return self._id + query.spaces[0].verbatim_key

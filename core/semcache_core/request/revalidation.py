@@ -20,12 +20,12 @@ D = TypeVar("D")
 
 @dataclass(frozen=True)
 class Revalidation(Generic[D]):
-    path: Pipeline
+    pipeline: Pipeline
     content: Callable[[D], object]  # what the model would read of a document
     sources: Callable[[D], Iterable[str]]
 
     def retrieve(self, request: Request, retrieve: Callable[[str], Any]) -> Steps[Sequence[D]]:
-        lookup = yield from self.path.look_aside(request)
+        lookup = yield from self.pipeline.look_aside(request)
         earlier, question = lookup.result, request.question
         documents: Sequence[D] = yield from call(partial(retrieve, earlier.matched or question))
         if earlier.hit and self._fingerprint(documents) == earlier.answer:
@@ -34,7 +34,7 @@ class Revalidation(Generic[D]):
             documents = yield from call(partial(retrieve, question))
         if documents:
             sources = dict.fromkeys(id_ for document in documents for id_ in self.sources(document))
-            yield from self.path.put_aside(lookup, Reply(self._fingerprint(documents)), sources)
+            yield from self.pipeline.put_aside(lookup, Reply(self._fingerprint(documents)), sources)
         return documents
 
     def _fingerprint(self, documents: Sequence[D]) -> str:

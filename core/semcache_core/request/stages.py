@@ -4,9 +4,8 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
 
 from semcache_core._runtime.single_flight import Lease
 from semcache_core._runtime.workers import Deadline
@@ -21,6 +20,7 @@ from semcache_core.stores.contract import Kind
 from semcache_core.types import AlertKind, ArmName, Request, Result
 
 Restore = Callable[[Any], Any]
+S = TypeVar("S", bound="Admitted")
 
 
 @dataclass(frozen=True)
@@ -61,14 +61,20 @@ class Query(Fetched):
     def intent(self) -> str | None:
         return self.ruling.intent.name if self.ruling.intent else None
 
-    @cached_property
+    @property
     def targets(self) -> list[Space]:
         """Where a fresh answer may go: first with the history as it is, last the most general."""
         return [space for space in self.spaces if space.intent == self.intent and not space.shared]
 
 
-@dataclass(frozen=True)
-class Found:
+def advance(stage: Admitted, to: type[S], **fields: object) -> S:
+    """The stage with more fields, or with new values. It copies faster than a dataclass does."""
+    later = object.__new__(to)
+    vars(later).update(vars(stage), **fields)
+    return later
+
+
+class Found(NamedTuple):
     """What the two tiers made of a query."""
 
     result: Result
@@ -77,16 +83,14 @@ class Found:
     decision: Decision | None = None  # under an error budget
 
 
-@dataclass(frozen=True)
-class Lead:
+class Lead(NamedTuple):
     """The right to call the model, while identical requests wait."""
 
     lease: Lease
     unclaim: Callable[[], None] | None = None  # releases other processes
 
 
-@dataclass(frozen=True)
-class Lookup:
+class Lookup(NamedTuple):
     """A finished lookup. After a miss, it is what the answer is stored against."""
 
     request: Request
@@ -94,17 +98,16 @@ class Lookup:
     found: Found
     result: Result  # `found.result`, unless a hit is withheld
     seconds: float
+    ended: float
     query: Query | None = None  # None if the policy has not admitted it
     lead: Lead | None = None
     unruled: Fetched | None = None  # if the policy's models were too busy to give a query
     audited: bool = False  # a hit that is served, and checked in the background
-    ended: float = field(default_factory=time.monotonic)
 
     def depending_on(self, sources: Versions) -> "Lookup":
         """With the sources that were named while the answer was made."""
         query, unruled = self.query, self.unruled
-        return replace(
-            self,
+        return self._replace(
             query=query and replace(query, sources={**query.sources, **sources}),
             unruled=unruled and replace(unruled, sources={**unruled.sources, **sources}),
         )
@@ -121,6 +124,6 @@ class Lookup:
     @property
     def withheld(self) -> Result | None:
         """A hit that is held back, to compare with a fresh answer."""
-        refreshed = self.query is not None and self.query.control.refresh
-        held = self.found.result.hit and not self.result.hit and not refreshed
-        return self.found.result if held else None
+        if self.result is self.found.result or (self.query and self.query.control.refresh):
+            return None
+        return self.found.result if self.found.result.hit and not self.result.hit else None

@@ -127,8 +127,9 @@ class Writer(ForkSafe):
 
     def adopt_sources(self, query: Query, entry: Entry) -> Steps[Entry]:
         """Make a served entry depend on its new caller's sources too, so they can invalidate it."""
-        space = next(space for space in query.spaces if space.id == entry.space)
-        if query.sources.keys() <= entry.sources.keys() or space.shared:
+        if query.sources.keys() <= entry.sources.keys():
+            return entry
+        if (space := next(space for space in query.spaces if space.id == entry.space)).shared:
             return entry
         matcher = self._admission.matchers.get(space.intent or "")
         vector = None
@@ -231,7 +232,7 @@ class Writer(ForkSafe):
             generation_seconds=seconds,
             created_at=now,
             expires_at=now + (ttl or query.control.ttl or usual),
-            reading=query.ruling.reading,
+            reading=query.ruling.record,
             findings=verdict.findings,
         )
 

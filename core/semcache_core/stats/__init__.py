@@ -2,7 +2,7 @@
 
 from bisect import bisect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from semcache_core._runtime.vectors import Vector
 from semcache_core.policy import NOT_ENGLISH, Ruling
@@ -13,8 +13,7 @@ DISTANCE_STEP = 0.05
 _AGE_LIMITS = (60, 600, 3600, 86400)
 
 
-@dataclass(frozen=True)
-class Trace:
+class Trace(NamedTuple):
     """One finished request. An `Event` is its public part."""
 
     request: Request

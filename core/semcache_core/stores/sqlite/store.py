@@ -4,6 +4,7 @@ import json
 import sqlite3
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +30,8 @@ _EXACT_ROWS, _LEAST_DIMENSIONS, _SHORTLIST, _SORTED_FIRST = 12_000, 256, 1000, 3
 _DELETE = "DELETE FROM records WHERE id IN (SELECT id FROM records WHERE {} LIMIT ?)"
 _LIST = "(SELECT value FROM json_each(?))"
 _READ = (
-    "SELECT (SELECT max(id) FROM removal_log), (SELECT json_group_array(flag) FROM flags) "
-    "UNION ALL SELECT records.key, CAST(body AS BLOB) "
-    "FROM json_each(?) AS asked CROSS JOIN records ON records.key = asked.value"
+    "SELECT NULL, max(id) FROM removal_log UNION ALL SELECT flag, NULL FROM flags UNION ALL "
+    "SELECT key, CAST(body AS BLOB) FROM (VALUES (''){}) CROSS JOIN records ON key = column1"
 )
 
 
@@ -47,10 +47,10 @@ class SQLiteStore(Store):
 
     def read(self, keys: Sequence[str]) -> Snapshot:
         with self._database.transaction() as db:
-            return self._snapshot(db.execute(_READ, [json.dumps(keys)]).fetchall())
+            return self._snapshot(db.execute(_reading(len(keys)), keys).fetchall())
 
     def read_within(self, keys: Sequence[str], seconds: float) -> Snapshot | None:
-        rows = self._database.query_within(seconds, _READ, [json.dumps(keys)])
+        rows = self._database.query_within(seconds, _reading(len(keys)), keys)
         return self._snapshot(rows) if rows else None
 
     def nearest(self, partitions: Sequence[str], vector: Vector, count: int) -> list[Neighbour]:
@@ -155,9 +155,10 @@ class SQLiteStore(Store):
         self._matrices = {}
 
     def _snapshot(self, rows: list[Any]) -> Snapshot:
-        (token, flags), bodies = rows[0], dict(rows[1:])
+        flags = frozenset([name for name, body in rows[1:] if body is None])
+        bodies = {key: body for key, body in rows[1:] if body is not None}
         self._used.update(dict.fromkeys(bodies, self._clock()))
-        return Snapshot(str(token or 0), frozenset(json.loads(flags)), bodies)
+        return Snapshot(str(rows[0][1] or 0), flags, bodies)
 
     def _search(
         self, db: sqlite3.Connection, name: str, vector: Vector, count: int
@@ -284,6 +285,11 @@ class Matrix:
         bits = np.zeros((len(vectors), 64 * len(self._signs)), bool)
         bits[:, : vectors.shape[1]] = vectors > self._centre
         return np.packbits(bits, axis=1).view(np.uint64)
+
+
+@lru_cache
+def _reading(keys: int) -> str:
+    return _READ.format(", (?)" * keys)
 
 
 def _room_for(rows: int) -> int:
