@@ -13,7 +13,6 @@ from typing import Any, Self
 from uuid import uuid4
 
 from semcache_core._runtime.steps import arun, run
-from semcache_core.details import find_details
 from semcache_core.freshness import Sources, current_sources
 from semcache_core.matching.models.defaults import default_judge
 from semcache_core.matching.models.files import named_folder
@@ -28,7 +27,7 @@ from semcache_core.scope import checked, current_names
 from semcache_core.stats import name_labels
 from semcache_core.stats.costs import load_vocabularies
 from semcache_core.stores import Location, open_store
-from semcache_core.types import Event, Request, Result, SetupError
+from semcache_core.types import Event, Request, Result, SetupError, find_details
 
 log = logging.getLogger("semcache")
 _opened: weakref.WeakValueDictionary[str, "SemanticCache"] = weakref.WeakValueDictionary()

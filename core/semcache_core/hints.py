@@ -112,3 +112,17 @@ def _required(name: str, text: str) -> str:
 
 def _given(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
+
+
+def control_in(headers: Mapping[str, object]) -> dict[str, object]:
+    """The options of `control` that a `Cache-Control` header asks for."""
+    value = next((str(headers[name]) for name in headers if name.lower() == "cache-control"), "")
+    parts = (directive.partition("=") for directive in value.lower().split(","))
+    asked = {name.strip(): argument.strip(' "') for name, _, argument in parts}
+    if "no-store" in asked:
+        return {"skip": True}
+    # As in HTTP, an age that cannot be read makes every entry too old.
+    age = re.fullmatch(r"0*[1-9][0-9]{0,17}", asked.get("max-age", ""))
+    if "no-cache" in asked or ("max-age" in asked and not age):
+        return {"refresh": True}
+    return {"max_age": int(age[0])} if age else {}

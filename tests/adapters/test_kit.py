@@ -7,7 +7,7 @@ import pytest
 
 from semcache_core import Reply, Request, Usage
 from semcache_core.adapters import Exchange, call, run, usage_in
-from semcache_core.details import find_details
+from semcache_core.types import find_details
 from tests.adapters import released_calls
 from tests.helpers import PARAPHRASE, QUESTION
 

@@ -25,7 +25,7 @@ from llama_index.llms.openai import OpenAI
 from pydantic import BaseModel
 
 from llamaindex_semcache import CachedLLM, CachedQueryEngine
-from semcache_core.details import find_details
+from semcache_core.types import find_details
 from stand_ins import providers
 from tests.adapters.doors import OneNode, llama
 from tests.adapters.test_llamaindex_identity import plain, provider  # noqa: F401

@@ -1,6 +1,6 @@
 import pytest
 
-from semcache_core.headers import lasting_headers
+from semcache_core.request.keys import lasting_headers
 
 
 @pytest.mark.parametrize(

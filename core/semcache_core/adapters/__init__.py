@@ -8,7 +8,6 @@ from semcache_core._runtime.blocks import CallContext
 from semcache_core._runtime.digests import own_name
 from semcache_core._runtime.steps import Steps, arun, call, current_task, run
 from semcache_core._runtime.workers import inside_cache
-from semcache_core.adapters.conversation import Message, chat_request
 from semcache_core.adapters.exchange import Exchange, core_of
 from semcache_core.adapters.identity import (
     connection_of,
@@ -16,13 +15,20 @@ from semcache_core.adapters.identity import (
     settings_of,
     token_identity,
 )
-from semcache_core.adapters.prefix import MARK, Part, parts_to_mark, prompt_cache_key
+from semcache_core.adapters.prompts import (
+    MARK,
+    Message,
+    Part,
+    chat_request,
+    parts_to_mark,
+    prompt_cache_key,
+)
 from semcache_core.adapters.replies import usage_in, with_new_call_ids, without_spend
-from semcache_core.details import details_of
-from semcache_core.headers import control_in, lasting_headers
-from semcache_core.hints import around
+from semcache_core.hints import around, control_in
 from semcache_core.policy import Reported, reported_finish
+from semcache_core.request.keys import lasting_headers
 from semcache_core.request.revalidation import Revalidation
+from semcache_core.types import details_of
 
 __all__ = [  # noqa: RUF022 (grouped by job)
     # One call of a model

@@ -10,10 +10,9 @@ from typing import Any, Generic, TypeVar, cast, get_args
 from semcache_core._runtime.blocks import CallContext
 from semcache_core._runtime.steps import Steps, arun, call, run
 from semcache_core.cache import SemanticCache
-from semcache_core.details import details_of
 from semcache_core.policy import Reported, reported_finish
 from semcache_core.request.pipeline import Lookup
-from semcache_core.types import Finish, Reply, Request, Result, SetupError
+from semcache_core.types import Finish, Reply, Request, Result, SetupError, details_of
 
 A = TypeVar("A")  # the framework's answer
 R = TypeVar("R")  # what its method returns

@@ -20,7 +20,7 @@ from pydantic import SecretStr
 
 from semcache_core._runtime.digests import own_name
 from semcache_core._runtime.steps import Steps, call, current_task
-from semcache_core.headers import lasting_headers
+from semcache_core.request.keys import lasting_headers
 
 # Models that report little still keep these in fields. Other fields may be mere counters.
 _SETTING = re.compile(

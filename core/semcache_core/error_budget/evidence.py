@@ -20,9 +20,8 @@ from semcache_core.error_budget.rule import (
     logistic,
 )
 from semcache_core.freshness import tags
-from semcache_core.rates import Z95
 from semcache_core.stores.contract import Record, Store, Write
-from semcache_core.types import Estimate
+from semcache_core.types import Z95, Estimate
 
 _LABELS, _MATCHES, _GROUPS = 3000, 500, 2000
 _ALARM_HALF_LIFE = 250  # labels

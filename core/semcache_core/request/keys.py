@@ -1,12 +1,12 @@
 """Where in the store a request's answers may be."""
 
 import json
-from collections.abc import Collection, Iterator, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from semcache_core._runtime.digests import colocated, digest
-from semcache_core.headers import lasting_headers
 from semcache_core.matching.wording import canonical
 from semcache_core.policy import Ruling
 from semcache_core.scope import Names, shard_key
@@ -16,6 +16,25 @@ _PUBLIC = "public:"
 # Parameters that say who asked, and those that change only how an answer travels.
 _LABELS = ("user", "safety_identifier")
 _NO_EFFECT = {*_LABELS, "stream", "stream_options", "timeout", "store", "prompt_cache_key"}
+
+# Any other HTTP header may choose an account, a route or a language.
+_PASSING_HEADER = re.compile(
+    r"""
+    # transport
+      accept(-encoding|-charset)? | content-(type|length|encoding) | transfer-encoding | te | expect
+    | connection | keep-alive | cache-control | pragma | (x-)?idempotency-key | x-server-timeout
+    | (x-(ms|amz)-)?user-?agent | x-stainless-.* | x-goog-api-client | amz-sdk-.*
+    # tracing
+    | traceparent | tracestate | baggage | b3 | newrelic | sentry-trace | langsmith-trace
+    | x-(b3|datadog)-.* | x-cloud-trace-context | (.*-)?(request|correlation|trace|span)-?id
+    # what a signature is made over
+    | (x-((amz|ms)-)?)?(date|timestamp|nonce|content-sha256) | (content-)?digest
+    | content-md5 | dpop
+    """,
+    re.VERBOSE,
+)
+_SIGNATURE = re.compile(r"(x-(.*-)?)?signature(-input)?")
+_SIGNER = re.compile(r'^AWS4-\S+ Credential=([^/]+)/|\bkeyid="([^"]+)"', re.IGNORECASE)
 
 
 class History(NamedTuple):
@@ -66,6 +85,23 @@ def partition(space: str, embedder: str, size: int) -> str:
 
 def askers_in(request: Request) -> list[str]:
     return [*map(str, filter(None, map(request.parameters.get, _LABELS)))]
+
+
+def lasting_headers(
+    headers: Mapping[str, object], set_by_server: Collection[str] = ()
+) -> dict[str, object]:
+    """Those that can change an answer. `set_by_server` holds cookies, as "name=value"."""
+    lasting: dict[str, object] = {}
+    for name, value in ((name.lower(), value) for name, value in headers.items()):
+        signature = _SIGNATURE.fullmatch(name)
+        if name == "cookie":
+            if cookies := {c.strip() for c in str(value).split(";")} - {"", *set_by_server}:
+                lasting[name] = sorted(cookies)
+        elif (signature or name == "authorization") and (signer := _SIGNER.search(str(value))):
+            lasting[name] = signer[1] or signer[2]  # who signed counts, the signature does not
+        elif not (signature or _PASSING_HEADER.fullmatch(name)):
+            lasting[name] = value
+    return lasting
 
 
 def own_spaces(

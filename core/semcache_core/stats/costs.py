@@ -14,7 +14,7 @@ from pydantic.dataclasses import dataclass
 from tiktoken.registry import ENCODINGS
 
 from semcache_core.options import Price
-from semcache_core.rates import Rate, rate
+from semcache_core.stats.rates import Rate, rate
 from semcache_core.stats.stats import Figures, Saving
 from semcache_core.types import Request, Usage
 

@@ -7,10 +7,10 @@ from itertools import accumulate
 
 from semcache_core.display import Plot, Report, Section
 from semcache_core.error_budget.evidence import Progress
-from semcache_core.rates import Rate, shown
 from semcache_core.records import Sample
 from semcache_core.stats import AGES, DISTANCE_STEP, distance_bin
 from semcache_core.stats.costs import ASSUMED, Costs, Payoff, payoff
+from semcache_core.stats.rates import Rate, shown
 from semcache_core.stats.stats import Figures, Mean, Stats
 from semcache_core.stats.tally import Window
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 
 from semcache_core.display import Displayed
 from semcache_core.error_budget.evidence import Progress
-from semcache_core.rates import Z95, Rate, corrected, rate
+from semcache_core.stats.rates import Rate, corrected, rate
 from semcache_core.stats.tally import Counts
+from semcache_core.types import Z95
 
 DIMENSIONS = ("intent", "language", "tenant", "age", "distance")
 TIERS = ("exact", "semantic", "prefix")

@@ -17,8 +17,8 @@ from semcache_core.matching.models.files import named_folder
 from semcache_core.matching.verifiers import Verifier
 from semcache_core.policy import save_policy
 from semcache_core.policy.options import Policy
-from semcache_core.rates import Rate, shown
 from semcache_core.stats.costs import ASSUMED, Costs, Payoff, payoff
+from semcache_core.stats.rates import Rate, shown
 from semcache_core.stats.report import PlotData, curves, matching, savings, worst
 from semcache_core.tools.pairs import NEVER, Pair, confidence_of, distance_of, is_exact, read_pairs
 from semcache_core.tools.sweep import DEFAULT, Measured, Scores, Trial

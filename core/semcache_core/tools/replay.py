@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 from dateutil import parser
 from tqdm import tqdm
 
-from semcache_core.adapters.conversation import Message, chat_request
+from semcache_core.adapters.prompts import Message, chat_request
 from semcache_core.cache import SemanticCache
 from semcache_core.display import Displayed, Report, Section
 from semcache_core.matching.models.defaults import FAR
-from semcache_core.rates import Rate, rate, shown
 from semcache_core.request.audit import Judge
 from semcache_core.scope import current_names
 from semcache_core.stats.costs import ASSUMED, Costs, Payoff, payoff
+from semcache_core.stats.rates import Rate, rate, shown
 from semcache_core.stats.report import (
     WORST,
     Match,

@@ -12,8 +12,8 @@ import click
 
 from semcache_core.display import Displayed, printable
 from semcache_core.operations import Operations
-from semcache_core.rates import Rate, rate
 from semcache_core.records import Sample, SampleKind
+from semcache_core.stats.rates import Rate, rate
 from semcache_core.tools.pairs import read_pairs
 from semcache_core.types import SetupError
 

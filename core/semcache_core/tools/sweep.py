@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from semcache_core.matching.models.defaults import FAR
 from semcache_core.matching.wording import canonical
 from semcache_core.policy.options import DEFAULT_INTENT, Intent, Policy
-from semcache_core.rates import Z95, Rate, rate
+from semcache_core.stats.rates import Rate, rate
 from semcache_core.stats.report import WORST, Match, PlotData, Point, spread
 from semcache_core.stats.stats import Figures, figures_of
 from semcache_core.tools.pairs import NEVER, Pair
+from semcache_core.types import Z95
 
 Mask = NDArray[np.bool_]
 CONFIDENCES = (0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.92, 0.94, 0.96, 0.97, 0.98, 0.99)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-Z95 = 1.96
+from semcache_core.types import Z95
 
 
 @dataclass(frozen=True)

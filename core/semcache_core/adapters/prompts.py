@@ -1,12 +1,16 @@
-"""Splits a list of messages into the question and all the rest."""
+"""Splits a prompt: into its question and the rest, and at the end of its stable prefix."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise, takewhile
 from typing import Any
 
+from semcache_core._runtime.digests import digest
+from semcache_core.scope import current_names, partitioning
 from semcache_core.types import Request
 
+MARK = {"type": "ephemeral"}  # asks Anthropic to cache the prompt up to here
+_MOST_MARKS = 4  # it refuses a request with more
 _TEXT_BLOCKS = ("text", "input_text", "output_text")
 _BLOCKS_WITH_PASSING_IDS = ("tool_use", "tool_call", "function_call", "tool_result")
 _PASSING = ("id", "call_id", "tool_use_id", "tool_call_id", "index", "cache_control")
@@ -89,3 +93,47 @@ def _text(content: str | list[dict[str, Any]]) -> str:
     if isinstance(content, str):
         return content
     return "\n".join(block["text"] for block in content if block.get("type") == "text")
+
+
+@dataclass(frozen=True)
+class Part:
+    """The tools, or one message, in the order in which Anthropic reads them."""
+
+    role: str  # "tools", "system", or a speaker
+    data: Any  # searched for marks that the user set
+    markable: bool = True
+    retrieved: bool = False  # it holds documents, which change from call to call
+
+
+def parts_to_mark(parts: Sequence[Part], top_level_mark: Any = None) -> list[int]:
+    """The end of the instructions, and the end of the history before the newest turn."""
+    stable = next((i for i, part in enumerate(parts) if part.retrieved), len(parts) - 1)
+    usable = [i for i in range(stable) if parts[i].markable]
+    instructions = [i for i in usable if parts[i].role in ("tools", "system")]
+    own = [list(_marks(part.data)) for part in parts] + [[top_level_mark] if top_level_mark else []]
+    # A five-minute mark may not come before a longer-lived one.
+    last_long = max(
+        (i for i, marks in enumerate(own) if any(mark.get("ttl") == "1h" for mark in marks)),
+        default=-1,
+    )
+    wanted = [i for i in sorted({*instructions[-1:], *usable[-1:]}) if i > last_long and not own[i]]
+    return wanted[: max(0, _MOST_MARKS - sum(map(len, own)))]
+
+
+def prompt_cache_key(request: Request) -> str:
+    """Equal for a scope's requests that open alike, so that OpenAI routes them together."""
+    names = partitioning({**current_names(), **request.names})
+    # Only the opening: documents or a timestamp further down should not change the route.
+    return digest(
+        names, request.model, request.parameters.get("tools"), (request.system or "")[:1000]
+    )
+
+
+def _marks(data: Any) -> Iterator[Mapping[str, Any]]:
+    if isinstance(data, Mapping):
+        if isinstance(data.get("cache_control"), Mapping):
+            yield data["cache_control"]
+        data = list(data.values())
+    if isinstance(data, list | tuple):
+        for item in data:
+            yield from _marks(item)
