@@ -1,7 +1,7 @@
 """The plain values that every part shares: errors, requests, replies, results and events."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import filterfalse
 from typing import Any, Literal
@@ -69,13 +69,14 @@ class Request:
     # Options of `control()` that came with this one call.
     control: Mapping[str, object] = field(default_factory=dict)
 
-    def texts(self) -> Iterator[str]:
+    def texts(self) -> list[str]:
         """All the text that the model reads, without encoded images and files."""
-        yield self.question
+        texts = [self.question]
         if self.system or self.context:
-            yield from strings_in([self.system, self.context])
+            texts += strings_in([self.system, self.context])
         if self.history or self.attachments:
-            yield from filterfalse(_ENCODED.match, strings_in([self.history, self.attachments]))
+            texts += filterfalse(_ENCODED.match, strings_in([self.history, self.attachments]))
+        return texts
 
 
 @dataclass(frozen=True)
@@ -104,14 +105,18 @@ class Reply:
     usage: Usage | None = None  # None: the cache counts
 
 
-def strings_in(value: object) -> Iterator[str]:
+def strings_in(value: object) -> list[str]:
+    """In order, at any depth. A long history makes this the commonest loop of a request."""
     if isinstance(value, str):
-        yield value
-    elif isinstance(value, (list, tuple)):
-        for item in value:
-            yield from strings_in(item)
-    elif value is not None and isinstance(value, Mapping):
-        yield from strings_in(list(value.values()))
+        return [value]
+    if not isinstance(value, (list, tuple)):
+        if not (isinstance(value, dict) or (value is not None and isinstance(value, Mapping))):
+            return []
+        value = value.values()
+    found = []
+    for item in value:
+        found += [item] if type(item) is str else strings_in(item)
+    return found
 
 
 Z95 = 1.96  # standard deviations to each side of a 95% interval

@@ -52,7 +52,7 @@ class Call:
 
     def __post_init__(self) -> None:
         request = self.request
-        vars(self).update(settings=_flattened(request.parameters), texts=[*request.texts()])
+        vars(self).update(settings=_flattened(request.parameters), texts=request.texts())
 
     @property
     def temperature(self) -> float | None:
