@@ -41,9 +41,14 @@ class _Question:
 
 def veto(a: str, b: str) -> str | None:
     """Name the kind of thing that the two questions differ in, if a guard sees one."""
+    return _difference(standardised(a), standardised(b))
+
+
+@lru_cache(1024)  # the default verifier asks again, mostly about the same texts
+def _difference(a: str, b: str) -> str | None:
     first, second = _read(a), _read(b)
     for kind, differs in _GUARDS.items():
-        if differs(first, second) or differs(second, first):
+        if differs(first, second) or (differs not in _SYMMETRIC and differs(second, first)):
             return kind
     return None
 
@@ -55,8 +60,8 @@ def stems(words: Sequence[str]) -> set[str]:
 
 
 @lru_cache(1024)
-def _read(question: str) -> _Question:
-    form = canonical(text := standardised(question))
+def _read(text: str) -> _Question:
+    form = canonical(text)
     names = [] if text.isupper() or text.istitle() else _NAME.findall(text)
     return _Question(text, form, _words(form), frozenset(names) - {"I", "Im"})
 
@@ -153,16 +158,18 @@ def _negation(a: _Question, b: _Question) -> bool:
 
 def _opposites(a: _Question, b: _Question) -> bool:
     ours, theirs = (set(Counter(x.words) - Counter(y.words)) for x, y in [(a, b), (b, a)])
-    return any(ours & one and theirs & other for one, other in known.OPPOSITES) or any(
-        prefix + word in theirs
-        for word in ours
-        for prefix in known.REVERSING_PREFIXES
-        if len(word) > 2
-    )
+    return any(theirs & _opposites_of(word) for word in ours)
+
+
+@lru_cache(8192)
+def _opposites_of(word: str) -> frozenset[str]:
+    listed = [other for one, others in known.OPPOSITES if word in one for other in others]
+    prefixes = known.REVERSING_PREFIXES if len(word) > 2 else ()
+    return frozenset([*listed, *(prefix + word for prefix in prefixes)])
 
 
 def _entities(a: _Question, b: _Question) -> bool:
-    missing = _names_missing(a, b)
+    missing = _names_missing(a, b) if a.names else set()
     # An acronym alone is often a common noun ("ATM"), so it counts only against another name.
     return any(not name.isupper() for name in missing) or bool(missing and _names_missing(b, a))
 
@@ -267,3 +274,4 @@ _GUARDS: dict[str, Callable[[_Question, _Question], bool]] = {
     "who is meant": _persons,
     "who does what to whom": _roles,
 }
+_SYMMETRIC = {_numbers, _bounds, _units, _dates, _symbols, _persons}

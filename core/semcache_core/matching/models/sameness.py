@@ -91,7 +91,7 @@ class Lexicon:
         ours, theirs = _own_words(text, other), sorted(_own_words(other, text))
 
         def meant(match: re.Match[str]) -> str:
-            if (typed := match[0].lower()) not in ours:
+            if (typed := match[0].lower()) not in ours or self._rank(typed) < _RARE:
                 return match[0]
             if shown := next((word for word in theirs if self._mistyped(typed, word)), None):
                 return shown
@@ -142,7 +142,7 @@ class Lexicon:
 
     def _mistyped(self, typed: str, word: str) -> bool:
         rank, typed_rank = self._rank(word), self._rank(typed)
-        if len(word) < 4 or not typed.isascii() or typed_rank < max(_RARE, rank):
+        if len(word) < 4 or not typed.isascii() or typed_rank < rank:
             return False
         same = _shared_start(typed, word)
         ours, theirs = typed[same:], word[same:]
