@@ -5,13 +5,12 @@ It records each request whole, so that a test can tell whether a setting reached
 
 import json
 import struct
-import threading
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import Any, Self
+from typing import Any
 
+from stand_ins.loopback import JsonHandler, LoopbackServer
 from stand_ins.wire import Answer, Json, render
 
 Reply = Json | list[bytes]  # a JSON body, or the pieces of a stream
@@ -24,41 +23,25 @@ class Sent:
     body: Json
 
 
-class ProviderServer:
+class ProviderServer(LoopbackServer):
     """Answers in the dialect of the path asked. `edit` may change a reply before it is sent."""
 
     def __init__(self) -> None:
+        super().__init__(_Handler)
         self.requests: list[Sent] = []
         self.respond: Callable[[Sent], str] = lambda _: f"Answer number {len(self.requests)}."
         self.edit: Callable[[Any], Reply] = lambda reply: reply
         self.reply_headers: dict[str, str] = {}
-        self._server = _Server(("127.0.0.1", 0), _Handler)
-        self._server.owner = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}"
-
-    def __enter__(self) -> Self:
-        threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._server.shutdown()
-        self._server.server_close()
 
 
-class _Server(ThreadingHTTPServer):
-    request_queue_size = 128
-    owner: ProviderServer
-
-
-class _Handler(BaseHTTPRequestHandler):
-    server: _Server
+class _Handler(JsonHandler):
+    server: ProviderServer
 
     def do_POST(self) -> None:
-        owner = self.server.owner
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        sent = Sent(self.path, {name.lower(): value for name, value in self.headers.items()}, body)
-        owner.requests.append(sent)
-        self._send(owner.edit(_reply(self.path.partition("?")[0], body, owner.respond(sent))))
+        sent = Sent(self.path, *self.received())
+        self.server.requests.append(sent)
+        reply = _reply(self.path.partition("?")[0], sent.body, self.server.respond(sent))
+        self._send(self.server.edit(reply))
 
     def do_GET(self) -> None:
         """Some integrations ask Google for a model's limits when they are made."""
@@ -70,13 +53,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(200)
         self.send_header("Content-Type", "application/json" if whole else "text/event-stream")
         self.send_header("Content-Length", str(len(content)))
-        for name, value in self.server.owner.reply_headers.items():
+        for name, value in self.server.reply_headers.items():
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(content)
-
-    def log_message(self, format: str, *args: Any) -> None:
-        pass
 
 
 def _reply(path: str, body: Json, text: str) -> Reply:

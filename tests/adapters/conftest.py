@@ -3,6 +3,7 @@ from langchain_core.globals import set_llm_cache
 from langchain_openai import ChatOpenAI
 
 from langchain_semcache import SemCache
+from semcache_core.adapters import lasting_headers
 
 
 @pytest.fixture
@@ -17,6 +18,20 @@ def install(make):
 @pytest.fixture
 def core(install):
     return install()
+
+
+@pytest.fixture
+def distinct_requests(provider):
+    """Lists them, and has the provider give each its own answer, so that sharing shows."""
+    seen = []
+
+    def respond(sent):
+        if (request := (sent.path, lasting_headers(sent.headers), sent.body)) not in seen:
+            seen.append(request)
+        return f"Answer number {seen.index(request)}."
+
+    provider.respond = respond
+    return seen
 
 
 @pytest.fixture

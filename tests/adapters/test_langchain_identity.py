@@ -30,7 +30,7 @@ from langchain_semcache import SemCache, cached
 from langchain_semcache.identity import identified
 from semcache_core import Request
 from semcache_core._runtime.digests import digest
-from semcache_core.adapters import lasting_headers, run
+from semcache_core.adapters import run
 from stand_ins.providers import ProviderServer
 from tests.helpers import PARAPHRASE, QUESTION, python
 
@@ -223,18 +223,12 @@ def plain(kind, provider, **changes):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_setting_that_changes_the_request_changes_the_key(kind, provider, cache):
-    wires = []
-
-    def number_of_wire(sent):
-        if (wire := (sent.path, lasting_headers(sent.headers), sent.body)) not in wires:
-            wires.append(wire)
-        return f"Answer number {wires.index(wire)}."
-
-    provider.respond = number_of_wire
+def test_a_setting_that_changes_the_request_changes_the_key(
+    kind, provider, cache, distinct_requests
+):
     models = list(variants(kind, provider.url))
     own_answers = [text_of(model.invoke(QUESTION)) for _, model in models]
-    assert len(wires) > 0.7 * len(models)  # a few settings are ignored, or repeat another
+    assert len(distinct_requests) > 0.7 * len(models)  # some are ignored, or repeat another
     set_llm_cache(SemCache(cache))
     for (change, model), own_answer in zip(models * 2, own_answers * 2, strict=True):
         assert text_of(model.invoke(QUESTION)) == own_answer, change

@@ -22,7 +22,6 @@ from pydantic import PrivateAttr
 
 from llamaindex_semcache import CachedLLM
 from semcache_core import SemanticCache
-from semcache_core.adapters import lasting_headers
 from stand_ins.providers import ProviderServer
 from tests.adapters.test_openai_identity import HEADERS, token_for
 from tests.helpers import PARAPHRASE, QUESTION, python
@@ -165,15 +164,8 @@ def ask(llm, question=QUESTION, **arguments):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.usefixtures("distinct_requests")
 def test_a_setting_that_changes_the_request_changes_the_key(kind, provider, cache):
-    wires = []
-
-    def number_of_wire(sent):
-        if (wire := (sent.path, lasting_headers(sent.headers), sent.body)) not in wires:
-            wires.append(wire)
-        return f"Answer number {wires.index(wire)}."
-
-    provider.respond = number_of_wire
     own_answers = [ask(llm, **arguments) for _, llm, arguments in variants(kind, provider.url)]
     assert len(set(own_answers)) > 0.7 * len(own_answers)  # some arguments are ignored
     cases = list(zip(variants(kind, provider.url), own_answers, strict=True))
