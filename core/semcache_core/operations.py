@@ -47,6 +47,7 @@ from semcache_core.stores.contract import Record, Store, Write
 from semcache_core.stores.formats import MIGRATED
 from semcache_core.types import SetupError, StoreError, strings_in
 
+ERASED_TENANT = "an erased tenant"
 _CONDITIONS = (
     *("source", "intent", "topic", "entry_id", "model", "question"),
     *("containing", "older_than", "newer_than", "tenant", "user", LABEL),
@@ -172,7 +173,7 @@ class Operations:
         if len(known) < len(off):  # one was erased, and its requests since may have named it again
             known += [value for dimension, value in self._tally.totals() if dimension == "tenant"]
         shown = {tenant_off_flag(tenant): f"tenant {tenant}" for tenant in known}
-        return sorted(intents) + sorted(shown.get(flag, "an erased tenant") for flag in off)
+        return sorted(intents) + sorted(shown.get(flag, ERASED_TENANT) for flag in off)
 
     def rule_on(
         self, match: str, observation: str | None = None, *, same: bool, entry_id: str | None = None

@@ -122,6 +122,8 @@ def writable(file: str | os.PathLike[str]) -> Path:
 
 def check(path: Path) -> None:
     """Read it through, so that a bad file changes nothing."""
+    if path.exists() and not path.is_file():  # a pipe would be empty at the second reading
+        raise SetupError(f"{path} is not a plain file. Save the export to one first.")
     for _ in _lines_in(path):
         pass
 

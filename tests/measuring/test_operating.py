@@ -1,6 +1,7 @@
 """What an operator does to a store: find, remove, switch off, erase, move and watch."""
 
 import json
+import os
 import sqlite3
 import time
 from dataclasses import replace
@@ -9,11 +10,13 @@ from pathlib import Path
 
 import pytest
 import redis
+from click.testing import CliRunner
 
-from semcache_core import Request, SetupError, scope
+from semcache_core import Policy, Request, SetupError, scope
 from semcache_core.records import Entry, call_tags
 from semcache_core.stores import Write, open_store
 from semcache_core.stores.formats import MIGRATED
+from semcache_core.tools.cli import main
 from tests.helpers import OTHER, PARAPHRASE, QUESTION, TRAP, python
 from tests.measuring.test_command import semcache
 
@@ -280,3 +283,78 @@ def test_the_command_does_it_all(make, tmp_path):
     assert run("disable", "--tenant", "acme") == {"disabled": ["tenant acme"]}
     assert (run("stats", "--last", "hour")["last"], run("restore")) == ("hour", {"restored": 0})
     assert run("erase", "--tenant", "acme") == {"removed": 1}
+
+
+@pytest.fixture
+def acme_store(make, tmp_path):
+    """A file with one entry of the tenant acme, which is three days old."""
+    cache = make(
+        url=(path := tmp_path / "acme.db"),
+        policy=Policy.exact(),
+        clock=lambda: time.time() - 3 * 86400,
+    )
+    with scope(tenant="acme"):
+        cache.get_or_call(Request(QUESTION), lambda: "Yes.", sources=["a"], ttl=9 * 86400)
+    cache.flush()
+    return path
+
+
+def warnings_of(*arguments):
+    result = CliRunner().invoke(main, list(map(str, arguments)))
+    assert result.exit_code == 0, result.output
+    return result.stderr
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "invalidate --source a --source b",
+        "erase --tenant acme --tenant=b",
+        "stats --reset --last hour",
+    ],
+)
+def test_the_command_refuses_what_it_would_do_otherwise_than_it_reads(acme_store, command):
+    assert command.split()[1] in semcache(*command.split(), "--store", acme_store, code=2)
+
+
+def test_an_age_may_be_written_in_words(acme_store):
+    def older(age, **options):
+        return semcache("list", "--older-than", age, "--store", acme_store, **options)
+
+    ages = ["2 days", "71H", "4300 mins", "4 Days", "73 hours", "1 week"]
+    assert [len(older(age)) for age in ages] == [1, 1, 1, 0, 0, 0]
+    for unclear in ("2", "2M", "2 months", "2ms"):
+        assert "30m" in older(unclear, code=2)
+
+
+def test_only_a_mistyped_tenant_is_warned_of(acme_store, tmp_path):
+    for command in ("disable", "erase"):
+        assert "alike: acme" in warnings_of(command, "--tenant", "Acme", "--store", acme_store)
+    semcache("export", file := tmp_path / "all.jsonl", "--store", acme_store)
+    semcache("import", file, "--store", new := tmp_path / "new.db")
+    assert warnings_of("disable", "--tenant", "acme", "--store", new) == ""
+
+
+def test_doctor_advises_enabling_only_what_it_names(acme_store):
+    semcache("disable", "--tenant", "a b", "--store", acme_store)
+    semcache("disable", "--intent", "billing", "--store", acme_store)
+    problems = " ".join(semcache("doctor", "--store", acme_store, code=1)["problems"])
+    assert "enable --tenant 'a b'`" in problems and "enable --intent billing`" in problems
+
+
+def test_an_import_that_brings_nothing_says_why(acme_store, tmp_path):
+    file, new = tmp_path / "all.jsonl", tmp_path / "new.db"
+    file.write_text("question,answer")
+    assert "line 1" in semcache("import", file, "--store", new, code=1) and not new.exists()
+    file.write_text("")
+    assert "no entries" in warnings_of("import", file, "--store", new)
+    semcache("export", file, "--store", acme_store)
+    assert "expired" in warnings_of("import", file, "--store", acme_store)
+
+
+def test_an_import_from_a_pipe_is_refused(make):
+    reading, writing = os.pipe()
+    os.write(writing, b'{"format": 2, "flag": "a"}')
+    os.close(writing)
+    with os.fdopen(reading), pytest.raises(SetupError, match="not a plain file"):
+        make(policy=Policy.exact()).import_(f"/dev/fd/{reading}")

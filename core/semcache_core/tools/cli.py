@@ -8,6 +8,7 @@ import re
 import sys
 import textwrap
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
@@ -18,6 +19,7 @@ from typing import Any
 import click
 from pydantic_core import to_jsonable_python
 
+from semcache_core import transfer
 from semcache_core.cache import SemanticCache
 from semcache_core.display import Displayed, printable, require_report_extra, table
 from semcache_core.matching.embedders import Embedder
@@ -39,9 +41,23 @@ from semcache_core.types import StoreError
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400, "week": 604800}
+
+
+class Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # Click keeps the last value, so `--source a --source b` would leave a's entries served.
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, times in Counter(given).items():
+            single = isinstance(option, click.Option) and not (option.multiple or option.is_flag)
+            if single and times > 1 and not ctx.resilient_parsing:
+                ctx.fail(f"Give {option.opts[0]} once, and run the command again for the next.")
+        return super().parse_args(ctx, args)
 
 
 class Commands(click.Group):
+    command_class = Command
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -64,9 +80,13 @@ class Output(click.Path):
 
 
 def _age(text: str) -> float:
-    if not (age := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text)):
-        raise click.BadParameter(f"write 90s, 30m, 2h, 7d or 1w, not {text!r}.")
-    return float(age[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}[age[2]]
+    # A lone capital M may mean months.
+    if age := re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?!M\b)([a-zA-Z]+)\s*", text):
+        word = age[2].lower()
+        for unit, seconds in _SECONDS.items():
+            if word in (unit[0], unit[:3], f"{unit[:3]}s", unit, f"{unit}s"):
+                return float(age[1]) * seconds
+    raise click.BadParameter(f"write 90s, 30m, 2h, 7d or 1w, not {text!r}.")
 
 
 def together(*decorators: Decorator) -> Decorator:
@@ -97,6 +117,19 @@ def _needs_report_extra(
     return path
 
 
+def _remember(ctx: click.Context, param: click.Parameter, value: object) -> None:
+    ctx.meta[f"semcache.{param.name}"] = value
+
+
+def _shared(name: str) -> Any:
+    """The value of an option that most commands have, and so none takes as an argument."""
+    return click.get_current_context().meta[f"semcache.{name}"]
+
+
+_shared_option = partial(click.option, expose_value=False, callback=_remember)
+_ttl = partial(
+    click.option, "--ttl", type=click.FloatRange(0, min_open=True), default=3600, show_default=True
+)
 _columns = click.option(
     "--column",
     multiple=True,
@@ -104,7 +137,7 @@ _columns = click.option(
     callback=assignments,
     help="Name a column, as in question=body. May be repeated.",
 )
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+json_option = _shared_option("--json", is_flag=True, help="Print JSON.")
 report_option = click.option(
     "--report",
     type=Output(),
@@ -112,18 +145,17 @@ report_option = click.option(
     callback=_needs_report_extra,
     help="Write an HTML report.",
 )
-store_options = together(
-    click.option(
-        "--store",
-        "--url",
-        envvar="SEMCACHE_URL",
-        required=True,
-        show_envvar=True,
-        metavar="URL",
-        help="A file or a Redis URL.",
-    ),
-    click.option("--namespace", help="On Redis, the cache's namespace."),
+_store = partial(
+    _shared_option,
+    "--store",
+    "--url",
+    envvar="SEMCACHE_URL",
+    show_envvar=True,
+    metavar="URL",
+    help="A file or a Redis URL.",
 )
+_namespace = _shared_option("--namespace", help="On Redis, the cache's namespace.")
+_on_a_store = together(_store(required=True), _namespace, json_option)
 policy_options = together(
     click.option("--policy", type=FILE, help="A policy file from `calibrate`."),
     click.option("--unscreened", is_flag=True, help="Take every question as informational."),
@@ -179,16 +211,13 @@ def imported(name: str) -> Any:
         ) from error
 
 
-def operations(
-    store: str, namespace: str | None, *, create: bool = False, embedder: Embedder | None = None
-) -> Operations:
-    opened = open_store(store, namespace=namespace, create=create)
+def operations(*, create: bool = False, embedder: Embedder | None = None) -> Operations:
+    opened = open_store(_shared("store"), namespace=_shared("namespace"), create=create)
     return click.get_current_context().with_resource(Operations(opened, time.time, embedder))
 
 
-def show(
-    result: object, as_json: bool, text: str | None = None, report: Path | None = None
-) -> None:
+def show(result: object, text: str | None = None, report: Path | None = None) -> None:
+    as_json = _shared("json")
     click.echo(json.dumps(to_jsonable_python(result), indent=2) if as_json else text or str(result))
     if report and isinstance(result, Displayed):
         result.save_report(report)
@@ -241,7 +270,6 @@ def calibrate_command(
     language: str | None,
     embedder: tuple[str, ...],
     report: Path | None,
-    as_json: bool,
     **costs: Any,
 ) -> None:
     """Pick settings from labelled pairs of questions.
@@ -258,7 +286,7 @@ def calibrate_command(
         embedders={name: imported(name) for name in embedder},
         costs=costs_from(**costs),
     )
-    show(result, as_json, report=report)
+    show(result, report=report)
     if out:
         result.save_policy(out)
     click.echo(
@@ -274,13 +302,7 @@ def calibrate_command(
 @_columns
 @click.option("--day-first/--month-first", default=None, help="How to read 01/02/2026.")
 @click.option("--limit", type=click.IntRange(1), help="Replay only the first so many.")
-@click.option(
-    "--ttl",
-    type=click.FloatRange(0, min_open=True),
-    default=3600,
-    show_default=True,
-    help="Seconds; it applies if the log has times.",
-)
+@_ttl(help="Seconds; it applies if the log has times.")
 @policy_options
 @cost_options
 @report_option
@@ -295,7 +317,6 @@ def replay_command(
     unscreened: bool,
     embedder: str | None,
     report: Path | None,
-    as_json: bool,
     **costs: Any,
 ) -> None:
     """Run a log of past requests through a scratch cache.
@@ -316,7 +337,6 @@ def replay_command(
             ttl=ttl,
             **options,
         ),
-        as_json,
         report=report,
     )
 
@@ -326,9 +346,9 @@ def replay_command(
 @click.argument("b")
 @policy_options
 @json_option
-def explain_command(a: str, b: str, as_json: bool, **options: Any) -> None:
+def explain_command(a: str, b: str, **options: Any) -> None:
     """Say whether, and why, an answer to A would be served for B."""
-    show(compare(a, b, **cache_options(**options)), as_json)
+    show(compare(a, b, **cache_options(**options)))
 
 
 def _keep(file: Path, *outputs: Path | None) -> None:
@@ -336,7 +356,6 @@ def _keep(file: Path, *outputs: Path | None) -> None:
         raise click.UsageError(f"That would overwrite {file}. Name another file to write.")
 
 
-_on_a_store = together(store_options, json_option)
 _scope = click.option(
     "--scope",
     "names",
@@ -383,20 +402,14 @@ def _time(seconds: float) -> str:
 @cost_options
 @report_option
 @_on_a_store
-def stats_command(
-    store: str,
-    namespace: str | None,
-    last: Window | None,
-    reset: bool,
-    report: Path | None,
-    as_json: bool,
-    **costs: Any,
-) -> None:
+def stats_command(last: Window | None, reset: bool, report: Path | None, **costs: Any) -> None:
     """Hit rate, false-hit rate and savings, for every process on the store."""
-    cache = operations(store, namespace)
+    if reset and last:
+        raise click.UsageError("--reset clears the figures of all time, so leave out --last.")
+    cache = operations()
     result = cache.report(costs_from(**costs), last=last)
     figures = {name: value for name, value in result.json().items() if name != "worst"}  # no text
-    show(figures if as_json else result, as_json)
+    show(figures, str(result))
     if report:
         result.save_report(report)
     if reset:
@@ -416,17 +429,10 @@ def _listed(rows: list[tuple[object, ...]], *more: str) -> str:
 @_limit(default=50)
 @_conditions
 @_on_a_store
-def list_command(
-    store: str,
-    namespace: str | None,
-    as_json: bool,
-    limit: int,
-    names: dict[str, str],
-    **conditions: Any,
-) -> None:
+def list_command(limit: int, names: dict[str, str], **conditions: Any) -> None:
     """List entries."""
-    entries = operations(store, namespace).entries(limit, **_given(names, conditions))
-    show(entries, as_json, _listed(list(map(_row, entries))))
+    entries = operations().entries(limit, **_given(names, conditions))
+    show(entries, _listed(list(map(_row, entries))))
 
 
 @main.command("search")
@@ -436,40 +442,33 @@ def list_command(
 @_conditions
 @_on_a_store
 def search_command(
-    text: str,
-    embedder: str | None,
-    store: str,
-    namespace: str | None,
-    as_json: bool,
-    limit: int,
-    names: dict[str, str],
-    **conditions: Any,
+    text: str, embedder: str | None, limit: int, names: dict[str, str], **conditions: Any
 ) -> None:
     """Find the entries that contain TEXT, then those nearest to it in meaning."""
     own = imported(embedder) if embedder else default_embedder(named_folder())
     own = own if isinstance(own, Embedder | None) else Embedder(own)
-    cache = operations(store, namespace, embedder=own)
+    cache = operations(embedder=own)
     found = cache.search(text, limit, **_given(names, conditions))
     rows = [
         (*_row(one.entry), "has the text" if one.contains_text else f"{one.distance:.2f}")
         for one in found
     ]
-    show(found, as_json, _listed(rows, "distance"))
+    show(found, _listed(rows, "distance"))
 
 
 @main.command("show")
 @click.argument("entry_id")
 @_on_a_store
-def show_command(entry_id: str, store: str, namespace: str | None, as_json: bool) -> None:
+def show_command(entry_id: str) -> None:
     """Show one entry."""
-    if not (found := operations(store, namespace).entries(1, entry_id=entry_id)):
+    if not (found := operations().entries(1, entry_id=entry_id)):
         raise click.ClickException(
             f"No entry has the id {printable(entry_id)}. It may have expired."
         )
     entry = found[0]
     fields = entry.model_dump(exclude={"answer", "key", "space"})
     fields |= {"created_at": _time(entry.created_at), "expires_at": _time(entry.expires_at)}
-    show(entry, as_json, table(list(fields.items())))
+    show(entry, table(list(fields.items())))
 
 
 @main.command("invalidate")
@@ -478,66 +477,68 @@ def show_command(entry_id: str, store: str, namespace: str | None, as_json: bool
 @_conditions
 @_on_a_store
 def invalidate_command(
-    store: str,
-    namespace: str | None,
-    as_json: bool,
-    everything: bool,
-    dry_run: bool,
-    names: dict[str, str],
-    **conditions: Any,
+    everything: bool, dry_run: bool, names: dict[str, str], **conditions: Any
 ) -> None:
     """Remove the entries that meet all the conditions."""
     if everything == bool(given := _given(names, conditions)):
         raise click.UsageError("Give conditions, such as --source doc:1, or else --all.")
-    cache = operations(store, namespace)
+    cache = operations()
     if dry_run:
         some = cache.entries(20, **given)
         count = cache.invalidate(dry_run=True, **given) if given else cache.stats().entries or 0
         text = f"{_listed(list(map(_row, some)))}\nEntries that would be removed: {count:,}"
-        show({"removed": 0, "would_remove": count}, as_json, text)
+        show({"removed": 0, "would_remove": count}, text)
     else:
         removed = cache.clear() if everything else cache.invalidate(**given)
-        show({"removed": removed}, as_json, f"Entries removed: {removed:,}")
+        show({"removed": removed}, f"Entries removed: {removed:,}")
 
 
 @main.command("erase")
 @click.option("--tenant", help="The tenant, or the one that the user belongs to.")
 @click.option("--user", help="The person, whether named by user or by asked_by.")
 @_on_a_store
-def erase_command(store: str, namespace: str | None, as_json: bool, **who: str | None) -> None:
+def erase_command(**who: str | None) -> None:
     """Remove a tenant or a person, from the store's logs and snapshots too."""
     if not (given := _given({}, who)):
         raise click.UsageError("Give --tenant, --user or both.")
-    removed = operations(store, namespace).erase(**given)
-    show({"removed": removed}, as_json, f"Erased. Entries removed: {removed:,}")
+    cache = operations()
+    removed = cache.erase(**given)
+    if not removed and given.keys() == {"tenant"}:
+        _suggest(cache, "tenant", given["tenant"], "That tenant had no entries.")
+    show({"removed": removed}, f"Erased. Entries removed: {removed:,}")
 
 
 @main.command("restore")
 @_on_a_store
-def restore_command(store: str, namespace: str | None, as_json: bool) -> None:
+def restore_command() -> None:
     """Bring back the entries that were set aside after a crash or a failover.
 
     Some of them may have been invalidated just before it, so repeat recent invalidations first.
     """
-    restored = operations(store, namespace).restore()
-    show({"restored": restored}, as_json, f"Entries restored: {restored:,}")
+    restored = operations().restore()
+    show({"restored": restored}, f"Entries restored: {restored:,}")
 
 
 @main.command("export")
 @click.argument("file", type=Output())
 @_on_a_store
-def export_command(file: Path, store: str, namespace: str | None, as_json: bool) -> None:
+def export_command(file: Path) -> None:
     """Write the store to FILE, as JSON Lines."""
-    show(operations(store, namespace).export(file), as_json)
+    show(operations().export(file))
 
 
 @main.command("import")
 @click.argument("file", type=FILE)
 @_on_a_store
-def import_command(file: Path, store: str, namespace: str | None, as_json: bool) -> None:
+def import_command(file: Path) -> None:
     """Add what `export` wrote to a store, which may be a new one."""
-    cache = operations(store, namespace, create=True)
-    show(cache.import_(file), as_json)
+    transfer.check(file)  # first, so that a bad file leaves no new store behind
+    cache = operations(create=True)
+    show(done := cache.import_(file))
+    if done.skipped:
+        click.echo("An entry is skipped if it has expired, or the store has one as new.", err=True)
+    elif not done.entries:
+        click.echo(printable(f"{file} holds no entries."), err=True)
     if off := cache.disabled():
         click.echo(printable(_state(off)), err=True)
 
@@ -548,19 +549,26 @@ def _state(off: list[str]) -> str:
     return f"The cache is enabled{', except for: ' + ', '.join(off) if off else ''}."
 
 
+def _suggest(cache: Operations, kind: str, value: str, problem: str) -> None:
+    """A mistyped name changes nothing, and would pass for success."""
+    alike = difflib.get_close_matches(value, list(cache.stats().by[kind]), 5, 0)
+    hint = f" The most alike: {', '.join(alike)}." if alike else ""
+    click.echo(printable(problem + hint), err=True)
+
+
 def _switch(name: str, help_: str) -> None:
     @main.command(name, help=help_)
     @click.option("--intent", help="Only this intent.")
     @click.option("--tenant", help="Only this tenant.")
     @_on_a_store
-    def command(store: str, namespace: str | None, as_json: bool, **only: str | None) -> None:
-        cache = operations(store, namespace)
+    def command(**only: str | None) -> None:
+        cache = operations()
         getattr(cache, name)(**only)
         for kind, value in _given({}, only).items():
-            if value not in (seen := list(cache.stats().by[kind])):
-                known = printable(", ".join(difflib.get_close_matches(value, seen, 5, 0)) or "none")
-                click.echo(f"No request has had that {kind}. The most alike: {known}.", err=True)
-        show({"disabled": (off := cache.disabled())}, as_json, printable(_state(off)))
+            # An imported store has entries, but no counts.
+            if value not in cache.stats().by[kind] and not cache.entries(1, **{kind: value}):
+                _suggest(cache, kind, value, f"No request or entry has that {kind}.")
+        show({"disabled": (off := cache.disabled())}, printable(_state(off)))
 
 
 _switch("disable", "The kill switch: stop serving and storing, in every process.")
@@ -570,13 +578,7 @@ _switch("enable", "Undo `disable`.")
 @main.command("warm")
 @click.argument("file", type=FILE)
 @click.option("--top", type=click.IntRange(1), help="Only so many of the most frequent questions.")
-@click.option(
-    "--ttl",
-    type=click.FloatRange(0, min_open=True),
-    default=3600,
-    show_default=True,
-    help="Seconds.",
-)
+@_ttl(help="Seconds.")
 @_columns
 @click.option(
     "--ignore", multiple=True, metavar="COLUMN", help="A column to pass over. May be repeated."
@@ -591,9 +593,6 @@ def warm_command(
     ignore: tuple[str, ...],
     ttl: float,
     names: dict[str, Any],
-    store: str,
-    namespace: str | None,
-    as_json: bool,
     **options: Any,
 ) -> None:
     """Publish approved answers from a file.
@@ -602,9 +601,10 @@ def warm_command(
     --scope or its own tenant, user, locale, language or plan narrows that. Any other column is
     refused, unless --column or --ignore names it.
     """
+    store, namespace = _shared("store"), _shared("namespace")
     with SemanticCache(store, namespace=namespace, **cache_options(**options)) as cache:
         result = warm(cache, file, top=top, ttl=ttl, columns=column, ignore=ignore, **names)
-    show(result, as_json)
+    show(result)
     if result.refused:
         raise click.exceptions.Exit(1)
 
@@ -618,15 +618,11 @@ def warm_command(
     show_default=True,
     help="Added to, for `calibrate`.",
 )
-@click.option(
-    "--limit", type=click.IntRange(1), default=20, show_default=True, help="Of each kind."
-)
+@_limit(default=20, help="Of each kind.")
 @_on_a_store
-def review_command(
-    labels: Path, limit: int, store: str, namespace: str | None, as_json: bool
-) -> None:
+def review_command(labels: Path, limit: int) -> None:
     """Label sampled matches, then near misses. A wrong match is never served again."""
-    show(review(operations(store, namespace), labels, limit=limit), as_json)
+    show(review(operations(), labels, limit=limit))
 
 
 @main.command("download")
@@ -638,25 +634,18 @@ def review_command(
     help="A folder, for models=.",
 )
 @json_option
-def download_command(to: Path | None, as_json: bool) -> None:
+def download_command(to: Path | None) -> None:
     """Fetch the default models, as for an image build."""
     homes = download(to)
-    show({"models": homes}, as_json, "\n".join(map(str, homes)))
+    show({"models": homes}, "\n".join(map(str, homes)))
 
 
 @main.command("doctor")
-@click.option(
-    "--store",
-    "--url",
-    envvar="SEMCACHE_URL",
-    show_envvar=True,
-    metavar="URL",
-    help="A file or a Redis URL.",
-)
-@click.option("--namespace", help="On Redis, the cache's namespace.")
+@_store()
+@_namespace
 @json_option
-def doctor_command(store: str | None, namespace: str | None, as_json: bool) -> None:
+def doctor_command() -> None:
     """Check the models, the store and the kill switch. Exits with 1 on a problem."""
-    show(result := doctor(store, namespace=namespace), as_json)
+    show(result := doctor(_shared("store"), namespace=_shared("namespace")))
     if not result.ok:
         raise click.exceptions.Exit(1)

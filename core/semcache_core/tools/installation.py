@@ -1,6 +1,7 @@
 """`download` and `doctor`: gets a machine ready, and checks that it is. Neither loads a model."""
 
 import os
+import shlex
 import shutil
 import time
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from pathlib import Path
 
 from semcache_core.display import Displayed
 from semcache_core.matching.models.files import DEBERTA, MINILM, named_folder
-from semcache_core.operations import Operations
+from semcache_core.operations import ERASED_TENANT, Operations
 from semcache_core.stores import open_store
 from semcache_core.types import SetupError, StoreError
 
@@ -66,10 +67,7 @@ def doctor(url: str | None = None, *, namespace: str | None = None) -> Diagnosis
         try:
             opened = open_store(url, namespace=namespace, create=False)
             with Operations(opened, time.time) as cache:
-                problems += [
-                    f"Disabled: {'everything' if name == '*' else name}. Run `semcache enable`."
-                    for name in cache.disabled()
-                ]
+                problems += map(_switched_off, cache.disabled())
                 problems += opened.hazards()
                 store = f"reachable, with {opened.count():,} entries"
         except (SetupError, StoreError) as error:
@@ -79,3 +77,14 @@ def doctor(url: str | None = None, *, namespace: str | None = None) -> Diagnosis
     notes = [_KEPT_ON_DISK] if url and "://" in url else []
     models = "missing" if absent else "at hand"
     return Diagnosis(not problems, problems, models, store, extras, notes)
+
+
+def _switched_off(name: str) -> str:
+    """Advises the narrowest `enable`, since a bare one undoes every other switch too."""
+    if name == "*":
+        return "Disabled: everything. Run `semcache enable`."
+    if name == ERASED_TENANT:
+        return f"Disabled: {name}. Run `semcache enable --tenant` with its name."
+    kind = "tenant" if name.startswith("tenant ") else "intent"
+    value = shlex.quote(name.removeprefix("tenant "))
+    return f"Disabled: {name}. Run `semcache enable --{kind} {value}`."
