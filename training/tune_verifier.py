@@ -19,7 +19,7 @@ from training.pairs import tuning_pairs
 from training.tuning import batches, tuned
 
 BATCH, LEARNING_RATE, MAX_TOKENS = 32, 1e-3, 128
-KEPT = 0.12  # of the weights from before, which keeps the model wary in fields that the pairs lack
+KEPT = 0.25  # of the weights from before, which keeps the model wary in fields that the pairs lack
 
 
 def main() -> None:

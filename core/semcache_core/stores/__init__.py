@@ -50,6 +50,6 @@ def open_store(
     if namespace is not None:
         raise SetupError("namespace divides a Redis server. Embedded, use another file.")
     path = None if location == ":memory:" else Path(location).expanduser().absolute()
-    if not (create or (path and path.is_file())):
+    if not (create or (path and path.is_file() and path.stat().st_size)):
         raise SetupError(f"There is no store at {location}.")
     return SQLiteStore(path, max_entries or 100_000, clock)

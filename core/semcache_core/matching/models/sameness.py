@@ -19,7 +19,7 @@ from semcache_core.matching.wording import canonical, standardised, trim
 
 WEIGHTS = FITTED / "verifier.json"
 _MOST_TOKENS = 125
-_CLEARLY_NOT, _CLEARLY_SO = 1.1, 3.7  # log odds, past which the other order is not read
+_CLEARLY_NOT, _CLEARLY_SO = 1.9, 3.0  # log odds, past which the other order is not read
 _HIDDEN_VETO, _ONE_WORD_REPLACED = -1.7, -0.6  # log odds: traps that the model takes too lightly
 # Ranks among the model's 128,000 tokens, which are sorted by how often they are written.
 _COMMON, _RARE, _UNKNOWN = 15_000, 35_000, 200_000
