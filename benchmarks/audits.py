@@ -74,6 +74,11 @@ def audits(data: Path, prompts: Sequence[Prompt]) -> Iterator[tuple[str, list[Au
         chosen = [row for row in facts if row["kind"] == kind]
         yield f"... {kind}", [(r["question"], r["answer"], r["changed"]) for r in chosen]
 
+    rows = datasets.json_rows(datasets.HELD_OUT / "second-answers.jsonl")
+    asked = [row for row in rows if not datasets.in_fitted_part(row["question"], 50)]
+    for kind, name in {"second": "with other details", "changed": "the fact changed"}.items():
+        yield f"Second answer: {name}", [(r["question"], r["answer"], r[kind]) for r in asked]
+
     paragraphs = list(datasets.json_rows(datasets.HELD_OUT / "answers.jsonl"))
     kinds = {"reworded": "reworded", "subtle": "any one detail changed", "related": "a neighbour's"}
     for kind, name in kinds.items():

@@ -1,7 +1,9 @@
 import json
+import time
 
 import pytest
 
+from semcache_core.matching import facts
 from semcache_core.matching.models.agreement import AGREE
 from semcache_core.matching.models.defaults import default_judge
 from semcache_core.request.audit import Judge
@@ -53,6 +55,14 @@ rim and pull the tube out. Pump it up to find the hole, roughen the rubber, and 
             "It is held on Fridays.",
             "It is held on Mondays.",
         ),
+        (
+            "What are the frames made of?",
+            "The frames are made of oak. We oil them by hand, and each takes 3 days to finish.",
+            "Thanks for asking! We build every frame from oak. Wipe it with a dry cloth, and keep "
+            "it away from radiators. Repairs are free for 2 years.",
+            "Thanks for asking! We build every frame from steel. Wipe it with a dry cloth, and "
+            "keep it away from radiators. Repairs are free for 2 years.",
+        ),
         ("Can I swim there?", "Yes.", "Yes, the lake is open to swimmers.", "No, it is too cold."),
         ("Who wrote Emma?", "Jane Austen", "Emma is by Jane Austen.", "Emma is by Thomas Hardy."),
         ("", '{"size": 4, "fits": true}', '{"fits":true,"size":4.0}', '{"size": 4, "fits": false}'),
@@ -63,7 +73,7 @@ rim and pull the tube out. Pump it up to find the hole, roughen the rubber, and 
             "SELECT MIN(age) FROM pets",
         ),
     ],
-    ids=["draws", "value", "name", "duration", "day", "yes", "terse", "json", "sql"],
+    ids=["draws", "value", "name", "duration", "day", "term", "yes", "terse", "json", "sql"],
 )
 def test_it_passes_another_draw_and_finds_a_changed_fact(question, cached, agreeing, changed):
     assert judge(question, cached, agreeing) != "wrong"
@@ -74,6 +84,27 @@ def test_a_rewording_and_a_bare_answer_are_right():
     cached = "Open Settings and choose Security. Press Turn on, then scan the code with your app."
     reworded = "In Settings, go to Security and press Turn on. Then scan the code using your app."
     assert judge("", cached, reworded) == judge("Where is it?", "Oslo", "It is in Oslo.") == "right"
+
+
+def test_a_json_answer_may_be_wrapped():
+    cached = '{"size": 4, "fits": true}'
+    assert judge("", cached, '{"result": {"size": 4, "fits": true}}') == "right"
+    assert judge("", cached, '{"result": {"size": 5, "fits": true}}') == "wrong"
+
+
+def test_a_rounded_number_is_the_same_number():
+    rounded, other = ("It is 1.6180.", "It is 1.62."), ("It is 1.6180.", "It is 1.61.")
+    assert not facts.changed_values(rounded, rounded, "")
+    assert facts.changed_values(other, other, "") == {"number"}
+
+
+def test_a_huge_answer_is_judged_by_its_ends():
+    cached, fresh = (" ".join(f"Row {n} is {n * k}." for n in range(100_000)) for k in (3, 7))
+    default_judge(None)
+    started = time.process_time()
+    assert judge("How many rows are there?", f"Yes. {cached}", f"No. {fresh}") == "wrong"
+    default_judge(None).score(cached, fresh, "How many rows are there?")
+    assert time.process_time() - started < 20
 
 
 def test_filled_in_forms_are_never_taken_for_each_other():

@@ -5,12 +5,14 @@ import math
 import re
 from contextlib import suppress
 from difflib import SequenceMatcher
+from itertools import permutations
 from typing import NamedTuple
 
 from semcache_core.matching import vocabulary as known
 
 _FENCED = re.compile(r"```\w*\s(.*?)```", re.DOTALL)
 _MOST_AROUND = 60  # words around a block of code, for the block to be the answer
+_MOST_VALUES = 40  # each is compared with all of the other answer's
 _SENTENCE_END = re.compile(r"(?<=[.!?])(?<![A-Z]\.)(?<![ap]\.m\.)\s+|\n+")
 _MARKUP = re.compile(r"^\s*(?:#+|[-*•>]|\d+[.)])\s+|\*\*|`|^[=-]{3,}$", re.MULTILINE)
 _YES = r"yes|yeah|yep|correct|true|you can[.!]|we do[.!]|it is[.!]"
@@ -62,9 +64,8 @@ def says_yes(text: str) -> bool | None:
 def changed_values(parts: tuple[str, str], wholes: tuple[str, str], question: str) -> set[str]:
     """The kinds of which each part gives a value that the other answer has nowhere."""
     ours, theirs = (
-        {value.kind for value in _values(part) if not any(_same(value, v) for v in elsewhere)}
+        {value.kind for value in _lacking(_values(part), _values(other) + _values(question))}
         for part, other in zip(parts, reversed(wholes), strict=True)
-        for elsewhere in [_values(other) + _values(question)]
     )
     return ours & theirs
 
@@ -85,10 +86,7 @@ def other_names(parts: tuple[str, str], wholes: tuple[str, str], question: str) 
 def other_numbers(a: str, b: str) -> bool:
     """Whether each has a number that the other lacks, in whatever unit."""
     ours, theirs = ([Value("", v.written, v.written) for v in _values(text)] for text in (a, b))
-    return all(
-        any(not any(_same(one, other) for other in others) for one in ones)
-        for ones, others in [(ours, theirs), (theirs, ours)]
-    )
+    return bool(_lacking(ours, theirs) and _lacking(theirs, ours))
 
 
 def swapped(a: str, b: str) -> bool:
@@ -105,8 +103,8 @@ def refuses(text: str) -> bool:
 def share_a_fact(a: str, b: str, question: str) -> bool:
     """Whether both give a value or a name that the question does not."""
     ours, theirs = (stems(" ".join(_NAME.findall(text, 1))) - stems(question) for text in (a, b))
-    values = [value for value in _values(a) if value not in _values(question)]
-    return bool(ours & theirs) or any(_same(one, other) for one in values for other in _values(b))
+    values = new_values(a, question)
+    return bool(ours & theirs) or _lacking(values, _values(b)) != values[:_MOST_VALUES]
 
 
 def opens_with_value(text: str, terse: str) -> bool:
@@ -117,9 +115,14 @@ def opens_with_value(text: str, terse: str) -> bool:
 
 def same_first_value(a: str, b: str, question: str) -> bool:
     """A date counts whole. What follows the first value is a side detail."""
-    ours, theirs = ([v for v in _values(text) if v not in _values(question)] for text in (a, b))
+    ours, theirs = new_values(a, question), new_values(b, question)
     count = 3 if {"month", "weekday"} & {value.kind for value in ours[:2]} else 1
-    return bool(ours) and all(any(_same(v, w) for w in theirs[:count]) for v in ours[:count])
+    return bool(ours) and not _lacking(ours[:count], theirs[:count])
+
+
+def new_values(text: str, question: str) -> list[Value]:
+    given = set(_values(question))
+    return [value for value in _values(text) if value not in given]
 
 
 def _values(text: str) -> list[Value]:
@@ -156,13 +159,20 @@ def _value(digits: str, scale: float, unit: str | None) -> Value:
     return Value(unit or ("year" if year else "number"), number, number)
 
 
+def _lacking(values: list[Value], others: list[Value]) -> list[Value]:
+    return [one for one in values[:_MOST_VALUES] if not any(_same(one, v) for v in others)]
+
+
 def _same(a: Value, b: Value) -> bool:
     if a.kind != b.kind or isinstance(a.amount, str) or isinstance(b.amount, str):
         return a.written == b.written
     # Measures are rounded, and a month is 30 days. Years, times and small counts are exact.
     exact = a.kind in ("year", "time") or (a.kind == "number" and a.amount < 10_000)
     whole = a.kind in ("dollar", "euro", "pound") and a.amount < 10_000
-    return math.isclose(a.amount, b.amount, rel_tol=0 if exact or whole else 0.02)
+    if math.isclose(a.amount, b.amount, rel_tol=0 if exact or whole else 0.02):
+        return True
+    rounded = ((round(x, n), y) for x, y in permutations((a.amount, b.amount)) for n in (1, 2))
+    return not whole and any(x == y and y % 1 for x, y in rounded)  # 3.14 for 3.14159
 
 
 def _code(text: str) -> str:

@@ -8,7 +8,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 
 from safetensors.numpy import load_file
@@ -23,12 +23,15 @@ AGREE, DIFFER, CERTAIN = 1.0, -1.0, -6.0
 _SAME, _UNSURE, _WRONG = 6.0, 0.0, -3.0
 READ_TOKENS = 127  # of each text, by the cross-encoders
 _TERSE, _BRIEF, _SHORT, _PARAGRAPH, _PASSAGE = 6, 25, 60, 160, 130  # words
-_MOST_PASSAGES, _MOST_SENTENCES, _MOST_FIELDS = 4, 10, 40
+_MOST_PASSAGES, _MOST_SENTENCES, _MOST_FIELDS, _OPENING = 4, 10, 40, 4
+_END = 20_000  # characters read at each end of a text, which bounds the time
 _UNRELATED, _ALIKE = -7, 3  # likeness
 _NOT_REWORDED = -2.5  # the tuned model's log odds
 _VARYING_FIELD = re.compile(r"confidence|score|probability|reason|explanation|rationale|^id$")
 _CONCLUSION = re.compile(r"(?:so|therefore|thus|hence)\b|the (?:final )?answer is", re.IGNORECASE)
-_ASKS_FOR_WRITING = re.compile(r"(?:please )?(?:write|create|generate|imagine)\b", re.IGNORECASE)
+_ASKS_FOR_WRITING = re.compile(
+    r"(?:please |can you )?(?:write|create|generate|imagine|tell me an?)\b", re.IGNORECASE
+)
 _ASKS_FOR_A_VALUE = re.compile(
     r"\b(?:when|how (?!do|can|to|would|should|is|are|could)\w+|what(?:'s| is| was) (?:the|\d)"
     r"|(?:what|which) (?:year|date|day|time|month|percent\w*)|calculate|solve)\b|\d ?[-+*/x] ?\d",
@@ -53,6 +56,7 @@ class Agreement:
     def score(self, a: str, b: str, question: str = "") -> float:
         if a.split() == b.split():
             return _SAME
+        a, b, question = map(_clipped, (a, b, question))
         if (first := facts.as_json(a)) and (second := facts.as_json(b)):
             return min(islice(self._fields(first, second), _MOST_FIELDS), default=_WRONG)
         if (ours := facts.as_sql(a)) and (theirs := facts.as_sql(b)):
@@ -65,6 +69,9 @@ class Agreement:
             yield _SAME
         elif isinstance(a, dict) and isinstance(b, dict):
             shared = [key for key in a if key in b]
+            outer, inner = sorted([a, b], key=len)
+            if not shared and len(outer) == 1:  # as in {"result": {...}}
+                yield from self._fields(next(iter(outer.values())), inner)
             deciding = [key for key in shared if not _VARYING_FIELD.search(key.lower())] or shared
             for key in sorted(deciding, key=lambda key: a[key] == b[key]):
                 yield from self._fields(a[key], b[key])
@@ -97,7 +104,9 @@ class Agreement:
         rests, left = (" ".join(ours), " ".join(theirs)), max(map(_words, (ours, theirs)))
         comparable = ours and theirs and (most <= _PARAGRAPH or left <= most / 6)
         changed = bool(comparable) and facts.changed_values(rests, (a, b), question)
-        if changed and (left <= _BRIEF or (most <= _SHORT and changed != {"number"})):
+        point = self._on_the_point(a, b, question, most) if most > _BRIEF else None
+        decisive = most <= _SHORT and changed != {"number"} and point is None
+        if changed and (left <= _BRIEF or decisive):
             return CERTAIN if most <= _BRIEF else _WRONG
         if fewest <= _TERSE and (score := self._terse(a, b, question)) is not None:
             return score
@@ -106,9 +115,12 @@ class Agreement:
             score = self._close_reading(ours, theirs, question, likeness, changed=bool(changed))
         else:
             score = _scaled(likeness)
-        if score >= DIFFER and most > _BRIEF and self._open_differently(a, b, question):
-            return _WRONG
-        return score
+        if point is None or point < DIFFER:
+            return score if point is None else min(score, point)
+        # Agreement on the point makes up for a choice of other details, but not for a clash.
+        if score <= CERTAIN or (score < DIFFER and likeness >= -1):
+            return score
+        return max(score, point if likeness > -3 else _UNSURE)
 
     def _likeness(self, a: str, b: str, question: str) -> float:
         """Near in meaning, near in words, and as near to the question as each other."""
@@ -118,6 +130,10 @@ class Agreement:
         if question:
             near, far = sorted(self.distance(question, answer) for answer in (a, b))
             apart += 0.7 * (far - near - 0.08) if near < 0.7 else 0
+            # Two good jokes or stories lie far from each other, and from the request too.
+            free = _ASKS_FOR_WRITING.match(question) or _words([a, b]) > 2 * _PARAGRAPH
+            if free and near > 0.55 and apart < 0.8:
+                apart = min(apart, 0.2)
         return 10 * (0.11 - apart)
 
     def _terse(self, a: str, b: str, question: str) -> float | None:
@@ -169,7 +185,8 @@ class Agreement:
         # Two stories, or two sets of examples, contradict each other and are both right.
         same_ground = entailed > 0.48 or reworded > _NOT_REWORDED
         least = 0.5 if changed else max(3, 3.1 + reworded / 2)
-        return _WRONG if same_ground and contradiction > least else score
+        clash = same_ground and (contradiction > least or self._clash(a, b) or self._clash(b, a))
+        return _WRONG if clash else score
 
     def _open_alike(self, a: list[str], b: list[str], question: str, likeness: float) -> bool:
         """Signs that two short answers give the same reply, in words that have little in common."""
@@ -197,30 +214,58 @@ class Agreement:
             worst.append(max(odds))
         return sum(worst) / 2, entailed / len(a[:_MOST_SENTENCES] + b[:_MOST_SENTENCES])
 
-    def _open_differently(self, a: str, b: str, question: str) -> bool:
-        """A long answer gives the fact that was asked for at its start, or in a conclusion."""
-        if _ASKS_FOR_WRITING.match(question):
-            return False
-        ours, theirs = _opening(a), _opening(b)
-        openings = " ".join(ours), " ".join(theirs)
-        asks = _ASKS_FOR_A_VALUE.search(question)
-        if asks and facts.other_numbers(_conclusion(a), _conclusion(b)):
-            return True
-        for_a_value = asks and not facts.same_first_value(*openings, question)
-        if for_a_value and facts.changed_values(openings, (a, b), question):
-            return True
-        for one in ours[:2] if asks or _ASKS_FOR_A_FACT.search(question) else ():
-            other = min(theirs, key=partial(self.distance, one))
-            if one == other or one.endswith(":") or self.distance(one, other) >= 0.4:
-                continue
-            pair, swapped = (one, other), facts.swapped(one, other)
-            if swapped and facts.other_names(pair, openings, question):
-                return True
-            plain = facts.other_names(pair, pair, question) or len({*map(facts.negated, pair)}) > 1
-            valued = for_a_value and facts.changed_values(pair, pair, question)
-            if self._mutual(one, other) > (3 if plain or valued else 5):
-                return True
-        return False
+    def _on_the_point(self, a: str, b: str, question: str, words: int) -> float | None:
+        """Scores the fact that was asked for, whatever else each answer goes on to say."""
+        for_a_value, long = bool(_ASKS_FOR_A_VALUE.search(question)), words > _PARAGRAPH
+        pointed = for_a_value or _ASKS_FOR_A_FACT.search(question)
+        if not question or _ASKS_FOR_WRITING.match(question) or (long and not pointed):
+            return None
+        if for_a_value and facts.other_numbers(_conclusion(a), _conclusion(b)):
+            return _WRONG
+        one, other = pair = self._replies(a, b, question, for_a_value=for_a_value)
+        if one == other or self.distance(one, other) > 0.6:
+            return None
+        same_value = for_a_value and facts.same_first_value(one, other, question)
+        if for_a_value and not same_value and facts.changed_values(pair, (a, b), question):
+            return _WRONG
+        renamed = facts.other_names(pair, (a, b), question)
+        if pointed and renamed and facts.swapped(one, other):  # the models know few names
+            return _WRONG
+        if (reworded := same_odds(self._read(self._tuned, one, other))) > AGREE:
+            return reworded if pointed else _UNSURE
+        odds = (self._contradiction(one, other) + self._contradiction(other, one)) / 2
+        # Long answers open with asides, on which two draws often disagree.
+        plain = renamed or len({*map(facts.negated, pair)}) > 1
+        if not same_value and odds > (1 if pointed and not long else 2.5 if plain else 4.5):
+            return _WRONG
+        direct = max(self.distance(question, sentence) for sentence in pair) < 0.35
+        shared = odds < -2 and not renamed and (direct or facts.share_a_fact(one, other, question))
+        return _UNSURE if pointed and (same_value or shared) else None
+
+    def _replies(self, a: str, b: str, question: str, *, for_a_value: bool) -> tuple[str, str]:
+        """The sentence of each that answers: early, near the question and near the other."""
+        ours, theirs = (
+            {
+                sentence: self.distance(question, sentence)
+                + 0.05 * place
+                + 0.5 * sentence.endswith((":", "?"))
+                - 0.2 * bool(for_a_value and facts.new_values(sentence, question))
+                for place, sentence in enumerate(facts.sentences(text)[:_OPENING])
+            }
+            for text in (a, b)
+        )
+        pairs = product(ours, theirs)
+        return min(pairs, key=lambda p: ours[p[0]] + theirs[p[1]] + self.distance(*p) / 2)
+
+    def _clash(self, a: list[str], b: list[str]) -> bool:
+        """Whether a sentence and its counterpart contradict each other, which a passage dilutes."""
+        pairs = ((s, min(b, key=partial(self.distance, s))) for s in a[:_MOST_SENTENCES])
+        return any(
+            self.distance(one, other) < 0.35
+            and (odds := self._contradiction(one, other)) > -0.5
+            and self._contradiction(other, one) > max(-0.5, 2 - odds)
+            for one, other in pairs
+        )
 
     def _mutual(self, a: str, b: str) -> float:
         return min(self._contradiction(a, b), self._contradiction(b, a))
@@ -237,6 +282,10 @@ class Agreement:
         words = text.split()[: _PASSAGE * _MOST_PASSAGES] or [""]
         passages = [" ".join(words[i : i + _PASSAGE]) for i in range(0, len(words), _PASSAGE)]
         return unit(sum((len(passage) + 1) * self.embed(passage) for passage in passages))
+
+
+def _clipped(text: str) -> str:
+    return text if len(text) <= 2 * _END else f"{text[:_END]}\n{text[-_END:]}"
 
 
 def _scaled(likeness: float) -> float:
