@@ -115,6 +115,9 @@ class Agreement:
             score = self._close_reading(ours, theirs, question, likeness, changed=bool(changed))
         else:
             score = _scaled(likeness)
+        # Answers that open with the same news may still go on to quite different things.
+        if len((facts.stems(first[0]) & facts.stems(second[0])) - facts.stems(question)) > 1:
+            score = max(score, _WRONG)
         if point is None or point < DIFFER:
             return score if point is None else min(score, point)
         # Agreement on the point makes up for a choice of other details, but not for a clash.
