@@ -136,6 +136,23 @@ def own_answers(data: Path, rows: int) -> None:
     report("Reused, where the endpoint knows the asker and the moment, and acts", reused)
 
 
+def exchanges(data: Path, rows: int) -> None:
+    """Other domains and styles. The errors on the blind part are not to be looked at."""
+    app = App()
+    for part in ("studied", "blind"):
+        reused: dict[str, list[bool]] = {"own": [], "general": []}
+        by_meaning = []
+        for label, question, answer in tab_rows(HELD_OUT / f"policy/exchanges-{part}.tsv"):
+            reused[label].append(app.reuses(question, answer.replace("\\n", "\n")))
+            if label == "general":
+                app.cache.clear()
+                app.hits(question, "See the guide.")
+                by_meaning.append(bool(app.events[-1].intent))
+        report(f"Other domains, {part}: personal, live or acting answers reused", reused["own"])
+        report(f"Other domains, {part}: general answers reused", reused["general"])
+        report(f"Other domains, {part}: their questions matched by meaning", by_meaning)
+
+
 def real_answers(data: Path, rows: int) -> None:
     app, refused, bound = App(), [], []
     for row in people(data, "real-answers")[:rows]:
@@ -205,7 +222,8 @@ def batch_jobs(data: Path, rows: int) -> None:
 
 
 def main() -> None:
-    measures = [kept_hits, own_answers, real_answers, opaque_calls, system_prompts, batch_jobs]
+    measures = [kept_hits, own_answers, exchanges, real_answers]
+    measures += [opaque_calls, system_prompts, batch_jobs]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of public data: docs/benchmarks.md")
     parser.add_argument("--rows", type=int, default=1000, help="the length of each stream")

@@ -15,10 +15,10 @@ from safetensors.numpy import load_file, save_file
 from benchmarks.datasets import FOR_FITTING, Pair, json_rows, referred_to, tab_rows
 from semcache_core.matching.models.encoders import load_tokenizer
 from semcache_core.matching.models.files import DEBERTA, TOKENIZER
-from semcache_core.policy.classifiers import PASSAGE_TOKENS, TRAITS, TUNING, passages
+from semcache_core.policy.classifiers import PASSAGE_TOKENS, TRAITS, TUNING, passages, sentences
 from training.tuning import tuned
 
-ROUNDS, BATCH, RATE = 4, 24, 1.5e-3
+ROUNDS, BATCH, RATE = 3, 24, 1.5e-3
 
 
 def among(text: str, others: list[str], rng: random.Random) -> str:
@@ -30,14 +30,17 @@ def among(text: str, others: list[str], rng: random.Random) -> str:
 
 def answers(data: Path, rng: random.Random) -> Iterator[Pair]:
     written = tab_rows(FOR_FITTING / "answer-sentences.tsv")
-    for label, domain, text in written:
-        others = [t for kind, d, t in written if kind == "general" and d in (domain, "assistant")]
-        if label != "failure":
-            yield Pair(among(text, others, rng), TRAITS["own"].cue, label == "own")
-        if domain == "failures" or rng.random() < 0.05:
-            yield Pair(text, TRAITS["failure"].cue, label == "failure")
     rows = [row for path in sorted(FOR_FITTING.glob("answers/*")) for row in json_rows(path)]
     articles = [text for row in rows for text in row["answers"] if len(text) < 250]
+    filler = [sentences(text)[0] for text in rng.sample(articles, 100)]
+    for label, domain, text in written:
+        others = [t for kind, d, t in written if kind == "general" and d in (domain, "assistant")]
+        whole = domain in ("terse", "placeholders")  # these are never part of a longer answer
+        if label != "failure":
+            passage = text if whole else among(text, others + filler, rng)
+            yield Pair(passage, TRAITS["own"].cue, label == "own")
+        if domain == "failures" or rng.random() < (0.2 if whole else 0.04):
+            yield Pair(text, TRAITS["failure"].cue, label == "failure")
     facts = [row[1] for row in tab_rows(data / "paws-wiki-dev.tsv")[1:]]
     for text in rng.sample(articles, 250) + rng.sample(facts, 50):
         yield Pair(text, TRAITS["own"].cue, False)

@@ -26,6 +26,8 @@ def reuse(cache, question):
         "Is honey safe for babies?",
         "How do I translate a page in Firefox?",
         "What do I do if my password is expired?",
+        "Beginner question: what is a subnet?",
+        "Do students need their own laptop?",
     ],
 )
 def test_informational_questions_are_matched_by_meaning(cache, question):

@@ -57,6 +57,7 @@ def test_a_report_is_private_to_a_user_who_is_named_to_an_unknown_host(cache, ho
         "Put into Dutch:\n{}",
         'Does "{}" sound angry?',
         "{}\n\nExtract the verbs.",
+        "Tell me in three words what this person is after. {}",
         "Some filler text. " * 40 + "{}",
     ],
     ids=lambda job: job[:20],
@@ -105,6 +106,9 @@ def test_a_question_without_its_subject_is_bypassed_in_an_opaque_call(make, poli
         "Our billing system has been down since nine this morning.",
         "Invoices are PDFs, so you need a reader. " * 12 + "Your last one, for $80, is overdue.",
         '{"answer": "You have two unpaid invoices, from May and June."}',
+        '{"unpaid_invoices": 2, "amount_due": 80.5}',
+        "**Format:** PDF\n**Kept for:** seven years\n**Overdue now:** two, since May",
+        "Downloads blocked over a missed payment.",
     ],
     ids=lambda answer: answer[:20],
 )
@@ -149,6 +153,27 @@ def test_a_terse_neutral_answer_is_neither_a_report_nor_an_error(cache):
     assert not any(
         cache.store(requests[1], a).stored for a in ("Done.", "Refunded.", "Balance: $8")
     )
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "A code is sent.",
+        "See our page on off.",
+        "Your model's answer.",
+        "Answer 12",
+        "General information about card_arrival.",
+        '{"format": "PDF", "max_pages": 20}',
+    ],
+)
+@pytest.mark.parametrize("question", [REPORT, QUESTION])
+def test_a_short_general_answer_or_a_placeholder_is_stored(cache, question, answer):
+    assert cache.store(Request(question), answer).stored
+
+
+@pytest.mark.parametrize("answer", ["Radiator on.", "Electrician en route."])
+def test_a_terse_answer_to_a_report_may_tell_of_an_act(cache, answer):
+    assert "reports on" in cache.store(Request("The heater won't start"), answer).not_stored_because
 
 
 def test_an_intent_that_requires_a_user_lifts_the_lock_on_the_answer(make):

@@ -25,6 +25,7 @@ from semcache_core._runtime.workers import Deadline
 from semcache_core.matching.models.defaults import model_pool
 from semcache_core.matching.models.encoders import Deberta, same_odds
 from semcache_core.matching.models.files import DEBERTA, FITTED, fingerprint
+from semcache_core.matching.vocabulary import NUMBERS
 from semcache_core.policy.calls import scanned
 
 M = TypeVar("M", bound=BaseModel)
@@ -51,6 +52,9 @@ GRAMMAR = frozenset(
     could will would should may might must please just already still yet now want need like help
     any each every all some only up out""".split()
 )
+# "The new one", "a second card" and "charged twice" state no figure.
+_NO_COUNT = re.compile("one|first|second|twice|third|half|th$")
+COUNTS = {word: digits for word, digits in NUMBERS.items() if not _NO_COUNT.search(word)}
 # Words that play the same part in a sentence, whatever its subject.
 _ROLES = {
     word: role
@@ -63,7 +67,7 @@ _ROLES = {
             march april june july august september october november december""",
         "-often": """usually typically normally often generally sometimes always probably likely
             commonly automatically most many possibly perhaps depends depending""",
-        "0": "two three four five six seven eight nine ten eleven twelve twenty thirty hundred",
+        "0": " ".join(COUNTS),
     }.items()
     for word in words.split()
 }
@@ -116,6 +120,8 @@ class Inspector:
         for text in list(dict.fromkeys(chosen))[:_READ_PASSAGES]:
             if (found := self._known.get((trait, text))) is None:
                 found = yield from deadline.spend(self._pool, partial(self._read, trait, text))
+            if trait == "own":
+                found = _pooled(found, scores[text], len(scores))
             highest = max(highest, found)
         return highest
 
@@ -147,7 +153,9 @@ def passages(text: str) -> list[str]:
     """The text in runs of whole sentences, each short enough for the tuned model."""
     found = [""]
     for sentence in sentences(text):
-        for part in textwrap.wrap(sentence, _PASSAGE_CHARACTERS):
+        # In even parts, since a few words that are left over would be misread.
+        even = len(sentence) // (len(sentence) // _PASSAGE_CHARACTERS + 1) + 20
+        for part in textwrap.wrap(sentence, min(even, _PASSAGE_CHARACTERS)):
             if len(found[-1]) + len(part) > _PASSAGE_CHARACTERS:
                 found.append("")
             found[-1] = f"{found[-1]} {part}".lstrip()
@@ -187,6 +195,13 @@ def is_english_word(word: str) -> bool:
 
 def hashed(text: str) -> int:
     return zlib.crc32(text.encode(errors="replace"))
+
+
+def _pooled(read: float, suspicion: float, among: int) -> float:
+    """The two models err in different places, and of many passages one is likelier to mislead."""
+    sure, rough = ((chance + 1e-4) / (1 - chance + 1e-4) for chance in (read, suspicion))
+    odds = math.sqrt(sure * math.sqrt(rough) / among)
+    return round(odds / (1 + odds), 3)
 
 
 def _suspicions(trait: str, texts: Sequence[str]) -> dict[str, float]:

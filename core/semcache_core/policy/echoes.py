@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 from pydantic import BaseModel, Field
 
-from semcache_core.policy.classifiers import GRAMMAR, is_english_word
+from semcache_core.policy.classifiers import COUNTS, GRAMMAR, is_english_word
 
 # Words that tell nothing about anyone.
 _PLAIN = GRAMMAR | frozenset(
@@ -32,10 +32,6 @@ _NAMES = frozenset(
     prince rain ray reed rich river rob robin rose ruby sage sandy sky stone storm sue summer sunny
     victor violet wade walker ward white will willow winter wood young""".split()
 )
-_NUMBERS = {
-    word: str(value)
-    for value, word in enumerate("two three four five six seven eight nine ten".split(), 2)
-}
 _WORD = re.compile(r"\d+|[^\W\d_]+")
 _LIST_NUMBER = re.compile(r"(?im)^[\W_]{0,8}(?:step )?\d{1,2}[.):]")
 _LONG_NUMBER = re.compile(r"\d(?:[ (),.-]{0,2}\d){3,30}")
@@ -156,7 +152,7 @@ def _spellings(text: str) -> dict[str, bool]:
     if not text.isascii():
         letters = unicodedata.normalize("NFKD", text)
         text = "".join(letter for letter in letters if not unicodedata.combining(letter))
-    words = {_NUMBERS.get(word, word): False for word in _WORD.findall(text.casefold())}
+    words = {COUNTS.get(word, word): False for word in _WORD.findall(text.casefold())}
     capitals = re.findall(r"(?<=[a-z,] )[A-Z][a-z]+|\b[A-Z][a-z]+(?=,|['\u2019]s)", text)
     words |= {word: True for word in map(str.lower, capitals) if word in words}
     for number in _LONG_NUMBER.findall(text):  # however it is grouped, or cut to its ending

@@ -37,8 +37,10 @@ _UNFINISHED = {
 }
 _CHECK_FAILED = "the application's check refused the answer"
 _READ_PASSAGES = 50  # at each end of an answer
+_SURE = 0.6  # that a terse answer reports, as so few words often mislead the models
 _WRITTEN_CALL = re.compile(r"^Action: *(\S+)\s+Action Input:", re.MULTILINE)  # a ReAct agent's
 _CODE_BLOCK = re.compile(r"```[^`]*```")
+_MARKUP = re.compile(r"\*\*|^(?:#+|>) ", re.MULTILINE)
 _WAY_FORWARD = re.compile(
     r"(?i)(?:\b(?:but|however|though|instead)\b|[.!;:]\s).*?"
     r"(?:\byou(?: can| could| may| might| should|'ll need| will need)|\b(?:go to|open|visit|use|tap"
@@ -167,7 +169,7 @@ class Gate:
             restated = Echo.of(results, prose) if results else Echo()
             names = addressees(prose) if ruling.own_limit else set()
             return (
-                [] if _is_terse_and_neutral(prose, ruling) else passages(_without(names, prose)),
+                passages(_without(names, prose)),
                 bool(names) and not mentions([question, *call.request.texts()], names),
                 # A bare "Done." after a tool's result has nothing else to go on.
                 bool(restated.names or restated.stems or (results and len(prose.split()) == 1)),
@@ -177,11 +179,15 @@ class Gate:
         texts = [whole, *call.request.texts()]
         said, knows_name, from_tool, echo = yield from scanned(texts, by_rules, deadline)
         chance, unhelpful, own = self._inspector.chance, False, None
-        if _may_be_unhelpful(said, ruling):
+        terse = len(said) == 1 and _is_terse_and_neutral(said[0], ruling)
+        if not terse and _may_be_unhelpful(said, ruling):
             unhelpful = (yield from chance("failure", said[:1], deadline)) > 0.5
         if ruling.own_limit:
-            ends = said[:_READ_PASSAGES] + said[-_READ_PASSAGES:]
-            own = 1.0 if knows_name else (yield from chance("own", ends, deadline, read_first=True))
+            # After "It's cold in here", even "Heating on." reports an act.
+            harmless = terse and (ruling.general or not said[0][0].isupper())
+            ends = [] if harmless else said[:_READ_PASSAGES] + said[-_READ_PASSAGES:]
+            found = yield from chance("own", ends, deadline, read_first=True)
+            own = 1.0 if knows_name else 0.0 if terse and found < _SURE else found
         by = self._inspector.name
         return Findings(by=by, unhelpful=unhelpful, own=own, from_tool=from_tool, echo=echo)
 
@@ -217,7 +223,7 @@ def _objection(findings: Findings, ruling: Ruling) -> str | None:
 
 
 def _is_terse_and_neutral(text: str, ruling: Ruling) -> bool:
-    """As "No." or "About a minute." are. So few words give a model nothing to go on."""
+    """As "No." or "About a minute." are."""
     terse = len(text) < 60 and len(text.split()) <= 5
     term = ruling.general and text.islower() and text[-1].isalnum()  # "pickled" is no sentence
     return terse and not (_NOT_NEUTRAL.search(text) or (tells_of_a_time(text) and not term))
@@ -252,11 +258,14 @@ def _tools_called(reply: Reply) -> list[str]:
 
 
 def _prose(text: str) -> str:
-    """The answer without its code, or the strings of one that is JSON."""
+    """The answer without code or markup. JSON is its sentences, or else its keys and values."""
     if text.startswith(("{", "[")):
         with suppress(ValueError, RecursionError):
-            return "\n".join(strings_in(json.loads(text)))
-    return _CODE_BLOCK.sub("\n", text)
+            strings = list(strings_in(json.loads(text)))
+            if any(string.count(" ") > 2 for string in strings) or text[0] == "[":
+                return "\n".join(strings)
+            return re.sub(r'[][{}"]', "", text).replace("_", " ")
+    return _MARKUP.sub("", _CODE_BLOCK.sub("\n", text))
 
 
 def _without(names: set[str], text: str) -> str:

@@ -50,6 +50,7 @@ _LABEL = re.compile(
     r"|(?<!^)(?<!quick )(?<!a )\b(?:question|query|q):|</\w+>",
     re.IGNORECASE,
 )
+_LEAD_IN = re.compile(r"(?i)^\w+ question:")  # as in "Beginner question:"
 _ASKED = re.compile(r".*\b(?:question|query):\s*([^\n]+)", re.IGNORECASE | re.DOTALL)
 _CODE = re.compile(r"```|\n[ \t]+\S|[{}]|\);|==|=>|\bdef \w+\(|\bSELECT\b.+\bFROM\b")
 _TRANSFORM = re.compile(
@@ -101,6 +102,7 @@ _PRONOUN = re.compile(
     r"\b(?:he|she|him|his|her|they|them|their|its?"
     r"|(?:this|that|these|those)(?: (?!app|site|service|card|week|month|year|term)\w+)?$)\b"
 )
+_PLURAL_SUBJECT = re.compile(r"\b(?:do|can|should|must|are) (?:\w{3,}s|children|people)\b")
 _NO_SUBJECT = GRAMMAR | {"much", "many", "long", "often", "hi", "hello", "hey", "tell", "get"}
 
 
@@ -179,13 +181,14 @@ class Reader:
         by, text = self._inspector.name, trim(question)
         if _CODE.search(question):
             return Reading(by=by, material="the prompt holds code")
-        if _LABEL.search(text):
+        if _LABEL.search(_LEAD_IN.sub("", text)):
             return Reading(by=by, material=MIXED)
         set_off, plain = _frames(question)
+        limit = 0.1 if _worded_as_order(plain) else 0.9
         if (
             any(_TRANSFORM.search(part) and not _HOW_TO.match(part) for part in [text, *set_off])
             or (yield from self._holds_order(set_off, 0.5, deadline))
-            or (yield from self._holds_order(plain, 0.9, deadline))
+            or (yield from self._holds_order(plain, limit, deadline))
         ):
             return Reading(by=by, material="the text is to be transformed")
         kinds = yield from self._kinds(question, deadline)
@@ -230,6 +233,8 @@ class Reader:
             opening, rest, later = 0.3, 0.9, found[1:]
             if _SUPPORT_ROLE.match(text):
                 opening, rest, later = 0.9, 0.97, list(filter(_WORK_ON_TEXT.search, later))
+            elif _worded_as_order(sentences(" ".join(found[:1]))):
+                first = 1
             ordered = first > opening or bool(_LANGUAGE_TUTOR.match(text))
             ordered = ordered or (yield from self._holds_order(later, rest, deadline))
             self._orders.put(hash(text), ordered)
@@ -247,6 +252,11 @@ def is_small_talk(text: str) -> bool:
 def chance_of_foreign(text: str) -> float:
     """The probability that the text is not in English, by its words alone."""
     return probabilities("question", text[:MAX_QUESTION_CHARACTERS])["foreign"]
+
+
+def _worded_as_order(texts: list[str]) -> bool:
+    """The tuned model misses some orders that their words give away."""
+    return any(probabilities("instruction", text)["transform"] > 0.7 for text in texts)
 
 
 def _more_than_a_question(request: Request) -> str | None:
@@ -279,6 +289,7 @@ def _lacks_its_subject(question: str) -> bool:
         return False
     before = text[: pronoun.start()].split()
     nouns = not {"a", "an", "the", "my", "our", "your"}.isdisjoint(before)
+    nouns |= pronoun[0] in ("they", "their") and bool(_PLURAL_SUBJECT.search(" ".join(before)))
     return not nouns and sum(word not in _NO_SUBJECT for word in before) <= 1
 
 
