@@ -200,10 +200,24 @@ def test_rewordings_are_grouped_and_related_answers_kept_apart():
     groups = {text: row["intent"] for row in rows for text in row["answers"][:3]}
 
     def placed(text):
-        return group_of("", text, None, list(groups), groups, default_judge(None))
+        return group_of(text, None, list(groups), groups, default_judge(None))
 
     assert [placed(row["answers"][4]) for row in rows] == [row["intent"] for row in rows]
     assert [placed(row["other"]) for row in rows] == [None] * 3
+
+
+def test_answers_that_both_serve_one_question_are_not_taken_for_one(make):
+    rows = {row["intent"]: row for row in json_rows(HELD_OUT / "bitext-answers.jsonl")}
+    view, fetch = (rows[intent]["answers"][0] for intent in ("check_invoice", "get_invoice"))
+    cache = make(policy=Policy.unscreened(), error_budget=0.01, audit_rate=1)
+    cache.get_or_call("Where do I see my invoice?", lambda: view)
+    cache.flush()
+    for question in ("Where could I check my invoice?", "Where can I get a copy of my invoice?"):
+        cache.get_or_call(question, lambda: fetch)
+        cache.flush()
+    bodies = [record.body for record in cache._store.scan("note")]
+    (evidence,) = (json.loads(body) for body in bodies if b'"curve"' in body)
+    assert len(evidence["groups"]) == 2
 
 
 @pytest.mark.parametrize("budget", [0, 1, -0.01, 0.99, "1%"])

@@ -98,7 +98,7 @@ class Learner(ForkSafe):
         notes = self._store.read(list(keys.values())).bodies
         groups = {text: notes.get(key, key.encode()).decode() for text, key in keys.items()}
         own = groups[fresh] if keys[fresh] in notes else None
-        known = group_of(question, fresh, own, neighbours, groups, judge)
+        known = group_of(fresh, own, neighbours, groups, judge)
         group = groups[fresh] = known or f"{time.time_ns() // 1000:016x}"
         if outcome.stored:
             entry, invalidation_token = outcome.stored[:2]
@@ -149,7 +149,6 @@ def _blank(case: Case) -> Evidence:
 
 
 def group_of(
-    question: str,
     fresh: str,
     own: str | None,
     neighbours: Sequence[str],
@@ -159,7 +158,8 @@ def group_of(
     """The group to put it in, if any. `own` is the one that the same text is in already.
 
     Names sort by age. An answer moves only to an older group, or out of one that it does not
-    fit, so that the pieces of a group come together.
+    fit, so that the pieces of a group come together. The judge is given no question, since two
+    answers that both serve one question may not both serve the next.
     """
     members = defaultdict(list)
     for text in sorted({*neighbours} - {fresh}, key=lambda text: judge.distance(fresh, text)):
@@ -168,13 +168,11 @@ def group_of(
     tried = [group for group in list(members)[:_GROUPS_TRIED] if group != own]
     if own and next(iter(members), own) == own:  # its nearest answer is in its own group
         tried = [group for group in tried if group < own]
-    scores = {group: _score(question, fresh, members[group], judge) for group in tried}
+    scores = {group: _score(fresh, members[group], judge) for group in tried}
     if not any(value > AGREE for value in scores.values()):
         return own
     if own:
-        scores[own] = (
-            _score(question, fresh, members[own], judge) if members[own] else max(scores.values())
-        )
+        scores[own] = _score(fresh, members[own], judge) if members[own] else max(scores.values())
     fitting = [
         group for group in scores if scores[group] > max(AGREE, max(scores.values()) - _AS_GOOD)
     ]
@@ -183,10 +181,10 @@ def group_of(
     )
 
 
-def _score(question: str, fresh: str, answers: Sequence[str], judge: Agreement) -> float:
+def _score(fresh: str, answers: Sequence[str], judge: Agreement) -> float:
     scores = []
     for answer in answers[:_ANSWERS_TRIED]:
-        scores.append(judge.score(min(fresh, answer), max(fresh, answer), question))
+        scores.append(judge.score(min(fresh, answer), max(fresh, answer)))
         if not _SURELY_NOT < fmean(scores) < _SURELY:
             break
     return fmean(scores)
