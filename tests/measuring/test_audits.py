@@ -50,7 +50,7 @@ def test_a_wrong_match_is_never_served_again(make, shared_store):
     assert other.report().worst[0].kind == "found wrong"
     assert "found wrong" in other.lookup(PARAPHRASE).reason and other.lookup(QUESTION).hit
     other.invalidate(source="doc")
-    other.store(PARAPHRASE, "A new entry, the other way round.")
+    assert other.store(PARAPHRASE, "Open Security.").stored
     assert not other.lookup(QUESTION).hit
 
 

@@ -5,6 +5,7 @@ The reading is kept with the entry, so that an exact hit needs no model.
 
 import re
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from itertools import pairwise
 
 from pydantic import BaseModel, JsonValue
@@ -307,7 +308,7 @@ def _frames(prompt: str) -> tuple[list[str], list[str]]:
 def _instructions(request: Request) -> Iterator[str]:
     """The texts that may tell the model what to do with the question."""
     for text in filter(None, [*system_prompts(request), request.template]):
-        yield _NO_ORDER.sub("", text[:_INSTRUCTION_CHARACTERS])
+        yield _without_false_orders(text[:_INSTRUCTION_CHARACTERS])
     yield from _schema_texts(request.output_schema)
     for turn in request.history:
         for text in strings_in(turn.get("content")):
@@ -316,6 +317,11 @@ def _instructions(request: Request) -> Iterator[str]:
                 and (_TRANSFORM.search(text[:500]) or _STANDING_ORDER.search(text[:500]))
             ):
                 yield text
+
+
+@lru_cache(64)  # a system prompt comes with every request
+def _without_false_orders(text: str) -> str:
+    return _NO_ORDER.sub("", text)
 
 
 def _works_on_the_question(request: Request) -> bool:

@@ -1,13 +1,11 @@
 """Recognises secrets in text."""
 
 import re
-import threading
 from collections.abc import Iterator
 
-from cachetools import LRUCache, cached
-
 # Short scans let other threads run, and those of a recurring prompt or history are remembered.
-_PIECE, _OVERLAP = 8000, 400
+_PIECE, _OVERLAP, _MOST_REMEMBERED = 8000, 400, 32_768
+_clean: set[int] = set()
 _KEYS = re.compile(
     r"""\b(?: (?:sk|pk|rk)[-_](?=[\w-]{0,80}\d)[\w-]{12} | sk-[\w-]{20} | (?:AKIA|ASIA)[A-Z0-9]{16}
       | (?:gh[pousr]|github_pat|hf|gsk|npm|whsec)_\w{20} | (?:xox[a-z]|glpat)-[\w-]{10}
@@ -25,6 +23,7 @@ _NOUN = re.compile(
     r"(?: number| code)?(?![a-z])",
     re.IGNORECASE,
 )
+_PART_OF_A_NOUN = re.compile("pass|pwd|pin|cv|otp|ssn|secret|token|key|code")  # a quicker search
 _STATED = re.compile(
     r"""["']?(?P<link> ?[:=] ?| (?:is|was|to):? | )"""
     r"""["'`]?(?P<value>[^\s"'`]{3,})(?P<rest>.{0,12})""",
@@ -45,17 +44,23 @@ _CARD = re.compile(r"(?<![\d.])[3-6]\d{3}(?:[ -]?\d){9,15}(?!\d)")
 
 def has_secret(text: str, *, keys_only: bool = False) -> bool:
     """`keys_only` suits text that we never keep, where mere talk of passwords is common."""
-    pieces = (text[start : start + _PIECE + _OVERLAP] for start in range(0, len(text), _PIECE))
-    return any(_scan(piece, keys_only) for piece in pieces)
-
-
-@cached(LRUCache(16384), key=lambda *arguments: hash(arguments), lock=threading.Lock())
-def _scan(text: str, keys_only: bool) -> bool:
-    if _KEYS.search(text):
+    if len(text) > _PIECE + _OVERLAP:
+        pieces = (text[start : start + _PIECE + _OVERLAP] for start in range(0, len(text), _PIECE))
+        return any(has_secret(piece, keys_only=keys_only) for piece in pieces)
+    if (name := hash((text, keys_only))) in _clean:
+        return False
+    if _KEYS.search(text) or (not keys_only and _states_a_secret(text)):
         return True
-    return not keys_only and (
-        any(map(_passes_luhn, _CARD.findall(text)))
-        or any(_is_stated(noun) or any(_strong_words_near(noun)) for noun in _NOUN.finditer(text))
+    if len(_clean) > _MOST_REMEMBERED:
+        _clean.clear()
+    _clean.add(name)
+    return False
+
+
+def _states_a_secret(text: str) -> bool:
+    nouns = _NOUN.finditer(text) if _PART_OF_A_NOUN.search(text.casefold()) else ()
+    return any(map(_passes_luhn, _CARD.findall(text))) or any(
+        _is_stated(noun) or any(_strong_words_near(noun)) for noun in nouns
     )
 
 
