@@ -3,7 +3,7 @@
 from operator import methodcaller
 from typing import Literal, TypeVar
 
-from pydantic import BaseModel, JsonValue
+from pydantic import BaseModel, JsonValue, SkipValidation
 
 from semcache_core._runtime.digests import colocated, digest
 from semcache_core.freshness import tags
@@ -13,6 +13,7 @@ from semcache_core.stores.contract import Record
 from semcache_core.types import Usage
 
 M = TypeVar("M", bound=BaseModel)
+_Json = SkipValidation[JsonValue]  # what was parsed from JSON needs no second look
 ADOPTED = tags({"semcache": "adopted"})
 _LONGEST_QUESTION = 1000  # longer ones count as they are
 _YEAR = 365 * 86400
@@ -35,7 +36,7 @@ class Entry(BaseModel, frozen=True):
     key: str
     space: str  # the digest of scope and intent, checked again on every read
     question: str
-    answer: JsonValue
+    answer: _Json
     spoken: str | None  # the start of the answer as a person would read it, unless it is just that
     names: dict[str, Value | list[Value]]
     model: str | None
@@ -50,8 +51,8 @@ class Entry(BaseModel, frozen=True):
     created_at: float
     expires_at: float
     # What the policy made of the question and of the answer, for a reader's policy to judge.
-    reading: JsonValue = None
-    findings: JsonValue = None
+    reading: _Json = None
+    findings: _Json = None
 
     @property
     def text(self) -> str:
@@ -71,7 +72,7 @@ class Wording(BaseModel, frozen=True):
     entry_id: str
     distance: float
     match: str
-    reading: JsonValue = None  # of this wording, as in an entry
+    reading: _Json = None  # of this wording, as in an entry
 
 
 def call_tags(model: str | None, question: str | None) -> frozenset[str]:

@@ -148,7 +148,7 @@ class Reader:
     def read(self, request: Request, recorded: JsonValue, deadline: Deadline) -> Steps[Reading]:
         # The entry may come from outside this conversation, and so from under other orders.
         instructions = list(_instructions(request))
-        under = hashed("\n".join(text[:_INSTRUCTION_CHARACTERS] for text in instructions))
+        under = hashed("\n".join([text[:_INSTRUCTION_CHARACTERS] for text in instructions]))
         if _works_on_the_question(request):
             return Reading(by=self._inspector.name, material=_TOLD)
         known = self._inspector.restored(Reading, recorded)
@@ -309,14 +309,18 @@ def _instructions(request: Request) -> Iterator[str]:
     """The texts that may tell the model what to do with the question."""
     for text in filter(None, [*system_prompts(request), request.template]):
         yield _without_false_orders(text[:_INSTRUCTION_CHARACTERS])
-    yield from _schema_texts(request.output_schema)
+    if request.output_schema:
+        yield from _schema_texts(request.output_schema)
     for turn in request.history:
-        for text in strings_in(turn.get("content")):
-            if turn.get("role") in ("system", "developer") or (
-                turn.get("role") == "user"
-                and (_TRANSFORM.search(text[:500]) or _STANDING_ORDER.search(text[:500]))
-            ):
-                yield text
+        if (role := turn.get("role")) in ("system", "developer"):
+            yield from strings_in(turn.get("content"))
+        elif role == "user":
+            yield from (text for text in strings_in(turn.get("content")) if _may_order(text[:500]))
+
+
+@lru_cache(4096)  # each turn comes again with every later one
+def _may_order(text: str) -> bool:
+    return bool(_TRANSFORM.search(text) or _STANDING_ORDER.search(text))
 
 
 @lru_cache(64)  # a system prompt comes with every request
@@ -329,6 +333,8 @@ def _works_on_the_question(request: Request) -> bool:
     template = request.template or ""
     if _THE_QUESTION.search(template) and not _ANSWER_IT.search(template):
         return True
+    if not request.history:
+        return False
     examples = [
         (str(asked.get("content")), str(replied.get("content")))
         for asked, replied in pairwise(request.history)

@@ -4,8 +4,9 @@ import logging
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from statistics import fmean, variance
+from statistics import fmean
 
+import numpy as np
 from cachetools import LRUCache, TTLCache
 
 from semcache_core._runtime.digests import digest
@@ -85,7 +86,7 @@ class _Shift:
         self._blocks, self._before, self._now = self._blocks + 1, now, []
         if self._blocks < 3:
             return None
-        noise = math.sqrt((variance(before) + variance(now)) / _BLOCK)
+        noise = math.sqrt((np.var(before, ddof=1) + np.var(now, ddof=1)) / _BLOCK)
         moved = abs(fmean(now) - fmean(before)) > max(self._least, _SIGMAS * noise)
         return (fmean(before), fmean(now)) if moved else None
 

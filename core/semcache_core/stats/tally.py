@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import wait
 from contextlib import suppress
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 from semcache_core._runtime.forks import ForkSafe
 from semcache_core._runtime.workers import WorkerPool
@@ -26,7 +26,7 @@ _PERIODS = 60  # in a window
 _LIFETIME = ("", None)
 _PATIENCE_SECONDS = 1
 _Period = tuple[str, float | None]  # its name, and when it expires
-_Amounts = defaultdict[tuple[str, str, str], float]
+_Amounts = defaultdict[tuple[Any, ...], float]
 _tallies: weakref.WeakSet["Tally"] = weakref.WeakSet()
 
 
@@ -46,10 +46,9 @@ class Tally(ForkSafe):
 
     def add(self, labels: Mapping[str, str], **amounts: float) -> None:
         with self._lock:
-            pending = self._minutes[int(self._clock() // 60)]
-            for dimension, value in labels.items():
-                for metric, amount in amounts.items():
-                    pending[dimension, value, metric] += amount
+            pending, slices = self._minutes[int(self._clock() // 60)], tuple(labels.items())
+            for metric, amount in amounts.items():
+                pending[slices, metric] += amount
             if not self._scheduled:
                 self._scheduled = True
                 _flush_at_exit(os.getpid())
@@ -68,8 +67,9 @@ class Tally(ForkSafe):
                 minutes, self._minutes = self._minutes, defaultdict(_amounts)
             for minute, amounts in minutes.items():
                 for period in (_LIFETIME, *(_period(window, minute) for window in WINDOWS)):
-                    for key, amount in amounts.items():
-                        self._unsent[period][key] += amount
+                    for (slices, metric), amount in amounts.items():
+                        for dimension, value in slices:
+                            self._unsent[period][dimension, value, metric] += amount
             for period in [p for p in self._unsent if p[1] and p[1] <= self._clock()]:
                 del self._unsent[period]
             with suppress(Exception):

@@ -23,12 +23,7 @@ class ModelFiles:
     def locate(self, folder: Path | None = None) -> Path:
         """Return the directory that holds the files, downloading them if no folder is named."""
         if folder is None:
-            from huggingface_hub import hf_hub_download
-
-            if not self.at_hand(None):
-                _reach_hub()
-            paths = [hf_hub_download(self.repo, n, revision=self.revision) for n in self.names]
-            return Path(paths[0]).parent
+            return self._cached() or self._downloaded()
         if not self.at_hand(folder):
             raise SetupError(f"{folder} lacks {self.repo}. Run `semcache download --to {folder}`.")
         return self.home(folder)
@@ -39,10 +34,20 @@ class ModelFiles:
     def at_hand(self, folder: Path | None) -> bool:
         if folder:
             return all((self.home(folder) / name).is_file() for name in self.names)
+        return self._cached() is not None
+
+    def _cached(self) -> Path | None:
         from huggingface_hub import try_to_load_from_cache
 
-        found = (try_to_load_from_cache(self.repo, n, revision=self.revision) for n in self.names)
-        return all(isinstance(path, str) for path in found)
+        found = [try_to_load_from_cache(self.repo, n, revision=self.revision) for n in self.names]
+        return Path(str(found[0])).parent if all(isinstance(p, str) for p in found) else None
+
+    def _downloaded(self) -> Path:
+        from huggingface_hub import hf_hub_download
+
+        _reach_hub()
+        paths = [hf_hub_download(self.repo, n, revision=self.revision) for n in self.names]
+        return Path(paths[0]).parent
 
 
 def _reach_hub() -> None:
