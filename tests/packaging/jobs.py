@@ -61,6 +61,7 @@ def report(cache):
 if __name__ == "__main__":
     _, api, store, *jobs = sys.argv
     for job in jobs:
-        with SemanticCache(store, error_budget=0.01, timeout=30) as cache, scope(job=job):
+        cache = SemanticCache(store, error_budget=0.01, audit_rate=0, timeout=30)
+        with cache, scope(job=job):
             cache.clear()
             globals()[job](cache)
