@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from tqdm import tqdm
@@ -22,13 +22,19 @@ from semcache_core import Request, Result, SemanticCache
 from stand_ins.redis_server import redis_with_search
 
 T = TypeVar("T")
-STORED, ASKED, CALLERS, STREAM = 10_000, 400, 64, 600
+STORED, ASKED, CALLERS, STREAM = 10_000, 400, 64, 450
 CASES = REPEAT, SEEN, FAR, VERIFIED = (
     "A repeat that is new to the process",
     "A paraphrase seen before",
     "A new question with no near entry",
     "A new wording that needs the verifier",
 )
+LOADS: list[tuple[str, int, int, dict[str, Any]]] = [  # callers, repeats and our options
+    ("One caller, new wordings", 1, 0, {}),
+    (f"{CALLERS} callers, new wordings", CALLERS, 0, {}),
+    ("The same, with timeout=2", CALLERS, 0, {"timeout": 2}),
+    (f"{CALLERS} callers, half repeats", CALLERS, STREAM, {}),
+]
 Times = dict[str, dict[str, list[float]]]  # contender -> case -> milliseconds
 
 
@@ -126,14 +132,13 @@ def beside_peers(data: Path, url: str, folder: Path) -> None:
             race(name, cache, peers, asked, times)
     print_times(times)
 
-    cache = SemanticCache(url)
-    contenders: dict[str, Ask] = {"SemCache": lambda q: cache.lookup(visible(q)).answer, **peers}
-    print_head("Lookups a second / hit rate / wrong per hit", *contenders)
-    for callers, repeats in [(1, 0), (CALLERS, 0), (CALLERS, STREAM)]:
+    print_head("Lookups a second / hit rate / wrong per hit", "SemCache", *peers)
+    for name, callers, repeats, options in LOADS:
         stream = [new.pop() for _ in range(STREAM)] + rng.sample(kept, repeats)
         rng.shuffle(stream)
-        name = f"{callers} at a time, {'half repeats' if repeats else 'all new wordings'}"
-        print_row([name, *(under_load(ask, stream, callers) for ask in contenders.values())])
+        with SemanticCache(url, **options) as cache:
+            asks: list[Ask] = [lambda q: cache.lookup(visible(q)).answer, *peers.values()]
+            print_row([name, *(under_load(ask, stream, callers) for ask in asks)])
 
 
 def main() -> None:

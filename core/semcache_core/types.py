@@ -28,7 +28,7 @@ class Fault(Exception):
 
 
 class Busy(Fault):
-    """Inside the cache: a local model has more work than the request can wait for."""
+    """Inside the cache: a model or the store has more work than the request can wait for."""
 
 
 # "cut" is a stream that ended early; "other" is any reason that is not known to be whole.

@@ -1,11 +1,13 @@
-"""An answer that was paid for is stored, however busy the models are."""
+"""An answer that was paid for is stored, however busy the models or the store are."""
 
+import contextvars
 import threading
 
 import pytest
 
-from semcache_core import depends_on
+from semcache_core import Policy, depends_on
 from semcache_core.matching.models.defaults import default_embedder
+from semcache_core.stores import open_store
 from tests.helpers import OTHER
 
 
@@ -46,3 +48,28 @@ def test_an_invalidation_beats_an_answer_that_is_waiting(make, request):
     free.set()
     cache.flush()
     assert cache.stats().entries == 0
+
+
+@pytest.mark.parametrize("invalidated", [False, True])
+def test_an_answer_is_stored_though_the_store_was_too_busy_to_be_read(make, invalidated):
+    store, free = open_store(":memory:"), threading.Event()
+    store.concurrency, store.read_within, read = 2, lambda keys, seconds: None, store.read
+    cache = make(url=store, policy=Policy.exact(), timeout=2)
+
+    def slow(keys):
+        store.read = read
+        other = threading.Thread(target=contextvars.Context().run, args=[cache.lookup, OTHER])
+        other.start()  # the store does serve others meanwhile
+        free.wait()
+        return read(keys)
+
+    def ask():
+        free.set()
+        if invalidated:
+            cache.invalidate(source="doc:wok")
+        return "With oil."
+
+    store.read = slow
+    assert "timed out" in cache.get_or_call("How do I season a wok?", ask, sources="doc:wok").reason
+    cache.flush()
+    assert cache.lookup("How do I season a wok?").hit != invalidated

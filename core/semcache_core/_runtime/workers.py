@@ -92,9 +92,13 @@ class WorkerPool(ForkSafe):
                 self._jobs.popleft()
             return len(self._jobs) // self._workers * self._usual_seconds
 
+    def lateness(self, since: float) -> type[Fault]:
+        """A resource that has finished other jobs meanwhile is only busy."""
+        return Busy if self.local_model or self._last_success > since else Fault
+
     def give_up_on(self, future: Future[Any], submitted: float, *, blame: bool) -> None:
         """Let another thread stand in for one that may have hung."""
-        if blame and self._last_success < submitted:  # else the resource works, and is only busy
+        if blame and self.lateness(submitted) is not Busy:
             self.breaker.failed()
         if len(self._hung) < _MOST_HUNG:
             self._hung.add(future)
@@ -132,14 +136,14 @@ class Deadline:
 
     def __init__(self, seconds: float) -> None:
         self.whole = self._left = seconds
+        self._began = time.monotonic()
 
     def spend(self, pool: WorkerPool, job: Callable[[], T]) -> Steps[T]:
         """Run the job. A local model is waited for only until its turn; it then finishes."""
-        late = Busy if pool.local_model else Fault
         if self._left <= 0:
-            raise late(f"no time was left for the {pool.name}")
+            raise pool.lateness(self._began)(f"no time was left for the {pool.name}")
         if pool.backlog_seconds() > self._left:
-            raise late(f"the {pool.name} is overloaded")
+            raise pool.lateness(self._began - self.whole)(f"the {pool.name} is overloaded")
         if not (pool.local_model or pool.breaker.admits()):
             raise Fault(f"the {pool.name} keeps failing, so it is left alone for a moment")
         submitted = time.monotonic()
@@ -154,7 +158,7 @@ class Deadline:
                 if future.cancel() or not pool.local_model:
                     had_its_chance, self._left = self._left > self.whole / 3, 0
                     pool.give_up_on(future, submitted, blame=had_its_chance)
-                    raise late(f"the {pool.name} timed out")
+                    raise pool.lateness(submitted)(f"the {pool.name} timed out")
                 yield from wait(future, None)
         finally:
             future.cancel()

@@ -40,6 +40,7 @@ from semcache_core.request.keys import (
     published_spaces,
 )
 from semcache_core.request.stages import Admitted, Fetched, Found, Query, advance
+from semcache_core.scope import shard_key
 from semcache_core.stores.client import StoreClient
 from semcache_core.stores.contract import Record, Write
 from semcache_core.types import AlertKind, Bypass, Candidate, Fault, Outcome, Result, strings_in
@@ -50,6 +51,7 @@ _FOREIGN = "the store returned an entry of another scope"
 _STALE = "a source has another version"
 _WITHHELD = "a published answer fits, but the call is not marked with control(published=True)"
 _VERDICT_SECONDS = 30 * 86_400
+_EMPTY = {"spaces": (), "entries": {}, "wordings": {}, "blocks": {}, "flags": frozenset[str]()}
 _ALERTS: dict[str, AlertKind] = {_FOREIGN: "wrong_scope", _STALE: "stale_source"}
 
 
@@ -112,6 +114,11 @@ class Reader:
             flags=flags,
             invalidation_token=snapshot.invalidation_token,
         )
+
+    def unfetched(self, admitted: Admitted) -> Fetched | None:
+        """Enough to store an answer later, where the store was too busy to be read."""
+        token = self._client.last_token(shard_key(admitted.call.names))
+        return advance(admitted, Fetched, **_EMPTY, invalidation_token=token) if token else None
 
     def exact(self, query: Query) -> Steps[Found]:
         """The same question, or a wording that was verified before. A scope's own comes first."""

@@ -16,6 +16,7 @@ from uuid import uuid4
 from semcache_core import freshness
 from semcache_core._runtime.single_flight import SingleFlight
 from semcache_core._runtime.steps import Steps, call
+from semcache_core._runtime.workers import Deadline
 from semcache_core.error_budget import ErrorBudget
 from semcache_core.freshness import Sources, Versions
 from semcache_core.hints import with_hints
@@ -24,8 +25,8 @@ from semcache_core.request.admission import Admission, arm_of
 from semcache_core.request.audit import Audits, Judge, trace_of
 from semcache_core.request.conversation import Conversations
 from semcache_core.request.lookup import Reader
-from semcache_core.request.stages import Admitted, Found, Lead, Lookup, Query, Restore
-from semcache_core.request.write import Writer, Written
+from semcache_core.request.stages import Admitted, Fetched, Found, Lead, Lookup, Query, Restore
+from semcache_core.request.write import PATIENCE_SECONDS, Writer, Written
 from semcache_core.scope import LostScope, current_names
 from semcache_core.stats.recorder import Recorder
 from semcache_core.stats.tally import Tally
@@ -235,6 +236,8 @@ class Pipeline:
             found = Found(replace(result, intent=query.intent) if query else result)
             if isinstance(error, Bypass):  # after a fault, the answer is still stored
                 query = None
+            elif isinstance(error, Busy) and admitted and not fetched:
+                fetched = reader.unfetched(admitted)
         except BaseException:
             self._release(lead)
             raise
@@ -252,6 +255,12 @@ class Pipeline:
         histories = yield from self.notes.histories(admitted)
         fetched = yield from self._reader.fetch(admitted, histories)
         return (yield from self._admission.rule(fetched))
+
+    def _ruled_late(self, fetched: Fetched) -> Steps[Query]:
+        """Where nobody waits. It keeps the token from before the answer was made."""
+        patient = replace(fetched, deadline=Deadline(PATIENCE_SECONDS))
+        query = patient if isinstance(patient, Query) else (yield from self._ruled(patient))
+        return replace(query, invalidation_token=fetched.invalidation_token)
 
     def _keep(
         self, lookup: Lookup, reply: Reply, ttl: float | None, model_seconds: float | None
@@ -276,7 +285,7 @@ class Pipeline:
             fetched = query or lookup.unruled
             if not (isinstance(error, Busy) and fetched and model_seconds is not None):
                 result = replace(result, not_stored_because=self._turned_away(error).reason)
-            elif not self.writer.write_later(fetched, reply, ttl, model_seconds):
+            elif not self.writer.write_later(self._ruled_late(fetched), reply, ttl, model_seconds):
                 result = replace(result, not_stored_because=str(error))
         self.audits.observe(lookup, reply, written)
         return result, written

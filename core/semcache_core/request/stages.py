@@ -101,7 +101,7 @@ class Lookup(NamedTuple):
     ended: float
     query: Query | None = None  # None if the policy has not admitted it
     lead: Lead | None = None
-    unruled: Fetched | None = None  # if the policy's models were too busy to give a query
+    unruled: Fetched | None = None  # if the store or the models were too busy to give a query
     audited: bool = False  # a hit that is served, and checked in the background
 
     def depending_on(self, sources: Versions) -> "Lookup":

@@ -32,7 +32,7 @@ from semcache_core.policy import (
 from semcache_core.records import Entry, off_flags, parsed
 from semcache_core.request.admission import Admission
 from semcache_core.request.keys import Space, partition, published_flag, published_space
-from semcache_core.request.stages import Admitted, Fetched, Query
+from semcache_core.request.stages import Admitted, Query
 from semcache_core.scope import LABEL, Names, current_names
 from semcache_core.stats.costs import count_tokens
 from semcache_core.stores.client import StoreClient
@@ -41,7 +41,7 @@ from semcache_core.types import Busy, Bypass, Fault, Reply, Request, SetupError,
 
 _ADOPTIONS = 5  # tries
 _MOST_LATE = 2000
-_PATIENCE_SECONDS = 30  # where nobody's request is waiting
+PATIENCE_SECONDS = 30  # where nobody's request is waiting
 _OVERTAKEN = "the cache is disabled, or was invalidated while the answer was made"
 
 
@@ -72,19 +72,18 @@ class Writer(ForkSafe):
         return (yield from self._write(query, query.targets, reply, ttl, model_seconds))
 
     def write_later(
-        self, fetched: Fetched, reply: Reply, ttl: float | None, model_seconds: float
+        self, ruling: Steps[Query], reply: Reply, ttl: float | None, model_seconds: float
     ) -> bool:
-        """Let an answer that was paid for wait its turn at busy models, if there is room."""
+        """Let an answer that was paid for wait its turn at what is busy, if there is room."""
         if len(self._late) >= _MOST_LATE:
             return False
-        patient = replace(fetched, deadline=Deadline(_PATIENCE_SECONDS))
-        steps = self._write_late(patient, deepcopy(reply), ttl, model_seconds)
+        steps = self._write_late(ruling, deepcopy(reply), ttl, model_seconds)
         self._late.add(job := self._late_writers.submit(partial(copy_context().run, run, steps)))
         job.add_done_callback(self._late.discard)
         return True
 
     def flush(self) -> None:
-        wait(self._late.copy(), _PATIENCE_SECONDS)
+        wait(self._late.copy(), PATIENCE_SECONDS)
         self._client.flush()
 
     def publish(
@@ -93,7 +92,7 @@ class Writer(ForkSafe):
         """The only way to an entry that other scopes read."""
         _check_publishable(question, answer, names)
         call = Call(Request(question), names, visible=True, published=True)
-        deadline, space = Deadline(_PATIENCE_SECONDS), published_space(names, question)
+        deadline, space = Deadline(PATIENCE_SECONDS), published_space(names, question)
         ruled = yield from self._admission.rules.rule(call, deadline)
         intent = ruled.intent or Intent(DEFAULT_INTENT)
         snapshot = yield from self._client.read([space.key], deadline)
@@ -191,11 +190,10 @@ class Writer(ForkSafe):
             return None
 
     def _write_late(
-        self, fetched: Fetched, reply: Reply, ttl: float | None, model_seconds: float
+        self, ruling: Steps[Query], reply: Reply, ttl: float | None, model_seconds: float
     ) -> Steps[None]:
         try:
-            rule = self._admission.rule
-            query = fetched if isinstance(fetched, Query) else (yield from rule(fetched))
+            query = yield from ruling
             if query.ruling.reuse != "never":
                 yield from self._write(query, query.targets, reply, ttl, model_seconds)
         except (Bypass, Fault) as error:

@@ -32,6 +32,7 @@ class _Part(NamedTuple):
     """Each has its own breaker: a full store can still be read, and so can other shards."""
 
     reads: WorkerPool
+    searches: WorkerPool  # apart, so that an exact hit never queues behind one
     writes: "WriteQueue"
     claims: "Claims"
 
@@ -41,6 +42,7 @@ class StoreClient:
         self._store, self._timeout = store, timeout
         self._changes = WorkerPool("store", store.concurrency)  # they wait for disks and replicas
         self._parts: dict[str, _Part] = {}
+        self._tokens: dict[str, str] = {}
 
     def read(self, keys: Sequence[str], deadline: Deadline) -> Steps[Snapshot]:
         yield from _landed(keys, deadline)
@@ -49,14 +51,20 @@ class StoreClient:
         found = deadline.attempt(
             pool, lambda left: self._store.read_within(keys, 0 if in_task else left)
         )
-        return found or (yield from deadline.spend(pool, partial(self._store.read, keys)))
+        found = found or (yield from deadline.spend(pool, partial(self._store.read, keys)))
+        self._tokens[keys[0][0]] = found.invalidation_token
+        return found
+
+    def last_token(self, key: str) -> str | None:
+        """An invalidation token that is older than a read's would be, and so only stricter."""
+        return self._tokens.get(key[0])
 
     def nearest(
         self, partitions: Sequence[str], vector: Vector, count: int, deadline: Deadline
     ) -> Steps[list[Neighbour]]:
         yield from _landed(partitions, deadline)
         search = partial(self._store.nearest, partitions, vector, count)
-        return (yield from deadline.spend(self._part(partitions[0]).reads, search))
+        return (yield from deadline.spend(self._part(partitions[0]).searches, search))
 
     def put(self, write: Write) -> Future[bool]:
         """Queue it. The future says whether the store took it."""
@@ -88,6 +96,7 @@ class StoreClient:
         if (name := self._store.part_of(key)) not in self._parts:
             store = self._store
             new = _Part(
+                WorkerPool("store", store.concurrency),
                 WorkerPool("store", store.concurrency),
                 WriteQueue(store),
                 Claims(store, self._timeout),
