@@ -6,12 +6,14 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 from benchmarks import datasets
-from semcache_core import Policy, SemanticCache
+from semcache_core import Policy, Request, SemanticCache
 
-STORED, LOOKUPS, STEP = 10_000, 100_000, 25_000
+REQUESTS, STEP = 3000, 1000
+POLICIES = {"The default settings": Policy(), "Policy.exact()": Policy.exact()}
 
 
 def import_seconds(module: str) -> float:
@@ -25,29 +27,28 @@ def megabytes() -> str:
     return f"{int(kilobytes) * 1024 / 1e6:.0f}"
 
 
-def memory(data: Path, place: str) -> list[str]:
-    """Lookups are drawn from the stored questions and 3,000 others."""
-    rng, cache = random.Random(0), SemanticCache(place, policy=Policy.unscreened(), timeout=30)
-    stored = datasets.banking77(data, "train")[:STORED]
-    for text, label in stored:
-        cache.store(text, label)
-    questions, readings = stored + datasets.banking77(data, "test"), [megabytes()]
-    for _ in range(LOOKUPS // STEP):
-        for text, _ in rng.choices(questions, k=STEP):
-            cache.lookup(text)
+def memory(data: Path, place: str, policy: str) -> list[str]:
+    """Answers are reworded, so that audits need the judge's models."""
+    rng, cache = random.Random(0), SemanticCache(place, policy=POLICIES[policy], timeout=30)
+    rows = datasets.json_rows(datasets.HELD_OUT / "banking77-answers.jsonl")
+    answers = {row["intent"]: row["answers"] for row in rows}
+    questions, readings = rng.sample(datasets.banking77(data, "train"), REQUESTS), [megabytes()]
+    for start in range(0, REQUESTS, STEP):
+        for text, label in questions[start : start + STEP]:
+            cache.get_or_call(Request(text), partial(rng.choice, answers[label]))
+        cache.flush()
         readings.append(megabytes())
-    return readings
+    return [*readings, str(sum(cache.stats().audits.values()))]
 
 
 def run(data: Path, url: str, folder: Path) -> None:
     from benchmarks.quality import print_head, print_row  # kept out of the measured process
 
-    print_head(
-        "Resident MB after this many lookups", *(f"{n:,}" for n in range(0, LOOKUPS + 1, STEP))
-    )
-    for name, place in {"embedded": folder / "memory.db", "Redis": url}.items():
-        command = [sys.executable, "-m", __name__, str(data), str(place)]
-        print_row([name, *subprocess.check_output(command, text=True).split()])
+    steps = (f"{n:,}" for n in range(0, REQUESTS + 1, STEP))
+    print_head("Resident MB after this many requests", *steps, "Audits")
+    for number, policy in enumerate(POLICIES):
+        command = [sys.executable, "-m", __name__, str(data), str(folder / f"{number}.db"), policy]
+        print_row([policy, *subprocess.check_output(command, text=True).split()])
     modules = "semcache_core", "redisvl.index"
     runs = [list(map(import_seconds, modules)) for _ in range(9)]
     print_head("", *modules)
@@ -56,4 +57,4 @@ def run(data: Path, url: str, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    print(*memory(Path(sys.argv[1]), sys.argv[2]))
+    print(*memory(Path(sys.argv[1]), *sys.argv[2:]))

@@ -1,7 +1,9 @@
 """The default models on ONNX Runtime: the published weights, rounded to bytes at load."""
 
 import json
+import mmap
 import os
+import sys
 import unicodedata
 from array import array
 from collections.abc import Callable, Mapping, Sequence
@@ -212,11 +214,17 @@ class _Words:
     """The table of word vectors is half of a file or more, so it stays mapped."""
 
     def __init__(self, folder: Path, name: str) -> None:
-        self._table = _opened(folder).get_slice(name)
+        with (folder / CHECKPOINT).open("rb") as file:
+            table = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
+            start = file.tell() + table["data_offsets"][0]
+            self._file = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._table: Vector = np.ndarray(table["shape"], np.float32, self._file, start)
 
     def __call__(self, texts: Sequence[list[int]]) -> Vector:
-        rows = {token: self._table[token : token + 1][0] for token in set().union(*texts)}
-        return np.array([[rows[token] for token in text] for text in texts])
+        words = self._table[np.array(texts)]
+        if sys.platform != "win32":  # or every row that was ever read would count as our memory
+            self._file.madvise(mmap.MADV_DONTNEED)
+        return words
 
 
 def _rounded(name: str, *side_by_side: Dense) -> Weights:
