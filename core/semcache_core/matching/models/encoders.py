@@ -221,7 +221,7 @@ class _Words:
         self._table: Vector = np.ndarray(table["shape"], np.float32, self._file, start)
 
     def __call__(self, texts: Sequence[list[int]]) -> Vector:
-        words = self._table[np.array(texts)]
+        words: Vector = self._table[np.array(texts)]
         if sys.platform != "win32":  # or every row that was ever read would count as our memory
             self._file.madvise(mmap.MADV_DONTNEED)
         return words
