@@ -2,6 +2,8 @@
 
 pip install onnx
 python -m training.build_graph
+
+A graph takes several texts end to end. Each token's position in its own text tells them apart.
 """
 
 import itertools
@@ -10,12 +12,14 @@ from typing import Any
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
+from safetensors.numpy import load_file
 
-from semcache_core.matching.models.encoders import Deberta, MiniLM, Weights
-from semcache_core.matching.models.files import DEBERTA, MINILM
+from semcache_core.matching.models.encoders import Deberta, EarlyExit, MiniLM, Weights
+from semcache_core.matching.models.files import DEBERTA, MINILM, VERIFIER_TUNING
 
-_OF_THE_RUNTIME = ("DynamicQuantizeMatMul", "Gelu")
-_WORDS = helper.make_tensor_value_info("words", TensorProto.FLOAT, ["texts", "n", 384])
+_OF_THE_RUNTIME = ("DynamicQuantizeMatMul", "FusedMatMul", "Gelu")
+_STATES = helper.make_tensor_value_info("states", TensorProto.FLOAT, ["n", 384])
+_POSITIONS = helper.make_tensor_value_info("positions", TensorProto.INT64, ["n"])
 
 
 class Encoder:
@@ -26,19 +30,30 @@ class Encoder:
         self._nodes: list[onnx.NodeProto] = []
         self._names = (f"t{n}" for n in itertools.count())
 
-    def __call__(self, op: str, *inputs: str | list[int] | int, **attributes: Any) -> str:
-        names = [
-            x
-            if isinstance(x, str)
-            else self("Constant", value=numpy_helper.from_array(np.array(x)))
-            for x in inputs
-        ]
+    def __call__(self, op: str, *inputs: str | list[int] | float, **attributes: Any) -> str:
+        names = [x if isinstance(x, str) else self._constant(x) for x in inputs]
         output = next(self._names)
         domain = "com.microsoft" if op in _OF_THE_RUNTIME else ""
         self._nodes.append(
             helper.make_node(op, names, [output], output, domain=domain, **attributes)
         )
         return output
+
+    def _constant(self, value: list[int] | float) -> str:
+        array = np.array(value, np.float32 if isinstance(value, float) else np.int64)
+        return self("Constant", value=numpy_helper.from_array(array))
+
+    def places(self) -> str:
+        """Of the tokens, among those of all the texts."""
+        return self("Range", 0, self("Size", "positions"), 1)
+
+    def mask(self) -> str:
+        """Added to the scores, it keeps each token's attention within its own text."""
+        starts = self("Sub", self.places(), "positions")
+        return self("Where", self("Equal", self("Unsqueeze", starts, [1]), starts), 0.0, -1e9)
+
+    def plain(self, name: str, x: str) -> str:
+        return self("Gemm", x, f"{name}.weight", f"{name}.bias", transB=1)
 
     def dense(self, name: str, x: str) -> str:
         return self(
@@ -56,17 +71,18 @@ class Encoder:
         parts = (f"{name}.LayerNorm.{part}" for part in ("weight", "bias"))
         return self("LayerNormalization", x, *parts, epsilon=self._epsilon)
 
-    def flipped(self, matrices: str) -> str:
-        return self("Transpose", matrices, perm=[0, 1, 3, 2])
+    def heads(self, name: str, x: str) -> str:
+        """Query, key and value, for each head and token."""
+        split = self("Reshape", self.dense(name, x), [0, 3, self._heads, -1])
+        return self("Transpose", split, perm=[1, 2, 0, 3])
 
-    def query_key_value(self, name: str, x: str) -> list[str]:
-        split = self("Reshape", self.dense(name, x), [0, 0, 3, self._heads, -1])
-        heads = self("Transpose", split, perm=[2, 0, 3, 1, 4])
-        return [self("Gather", heads, part) for part in range(3)]
-
-    def mixed(self, scores: str, value: str) -> str:
+    def attended(self, heads: str, *biases: str) -> str:
+        query, key, value = (self("Slice", heads, [part], [part + 1]) for part in range(3))
+        scores = self("FusedMatMul", query, key, transB=1)
+        for bias in biases:
+            scores = self("Add", scores, bias)
         mixed = self("MatMul", self("Softmax", scores), value)
-        return self("Reshape", self("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, -1])
+        return self("Reshape", self("Transpose", mixed, perm=[2, 0, 1, 3]), [0, -1])
 
     def after_attention(self, name: str, x: str, attended: str, *, by_token: bool = False) -> str:
         dense = self.dense_by_token if by_token else self.dense
@@ -75,11 +91,12 @@ class Encoder:
         inner = self("Gelu", dense(f"{name}.intermediate.dense", x))
         return self.norm(f"{name}.output", self("Add", dense(f"{name}.output.dense", inner), x))
 
-    def saved(self, inputs: list[onnx.ValueInfoProto], output: str, weights: Weights) -> bytes:
-        outputs = [helper.make_tensor_value_info(output, TensorProto.FLOAT, None)]
+    def saved(self, output: str, name: str, weights: Weights, *inputs: Any) -> bytes:
+        self._nodes.append(helper.make_node("Identity", [output], [name]))
+        outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None)]
         given = [placeholder(*item) for item in sorted(weights.items())]
         model = helper.make_model(
-            helper.make_graph(self._nodes, "forward", inputs, outputs, given),
+            helper.make_graph(self._nodes, "forward", [_STATES, *inputs], outputs, given),
             opset_imports=[helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)],
             ir_version=9,
         )
@@ -96,47 +113,68 @@ def placeholder(name: str, weight: np.ndarray) -> TensorProto:
 
 def minilm_graph() -> bytes:
     add = Encoder(MiniLM.HEADS, epsilon=1e-12)
-    positions = add("Slice", "positions", [0], add("Shape", "words", start=1, end=2))
-    x = add.norm("embeddings", add("Add", "words", positions))
+    x = add.norm("embeddings", add("Add", "states", add("Gather", "by_position", "positions")))
+    mask = add.mask()
     for name in (f"encoder.layer.{layer}" for layer in range(MiniLM.LAYERS)):
-        query, key, value = add.query_key_value(f"{name}.attention.self", x)
-        attended = add.mixed(add("MatMul", query, add.flipped(key)), value)
+        attended = add.attended(add.heads(f"{name}.attention.self", x), mask)
         x = add.after_attention(name, x, attended, by_token=True)
-    return add.saved([_WORDS], x, MiniLM.prepared(MINILM.locate()))
+    return add.saved(x, "new_states", MiniLM.prepared(MINILM.locate()), _POSITIONS)
 
 
-def deberta_graph() -> bytes:
+def deberta_graph(layers: range, weights: Weights) -> bytes:
     add, middle = Encoder(Deberta.HEADS, epsilon=1e-7), [Deberta.MAX_OFFSET]
-    length = add("Min", add("Shape", "words", start=1, end=2), middle)
-    reach = add("Sub", middle, length), add("Add", middle, length)
+    longest = add("Min", add("Add", add("ReduceMax", "positions"), 1), middle)
+    reach = add("Sub", middle, longest), add("Add", middle, longest)
+    mask, cells = add.mask(), _offset_cells(add, longest)
+    square = add("Concat", [2, Deberta.HEADS], add("Shape", mask), axis=0)
 
-    def by_offset(content: str, table: str, offsets: str) -> str:
-        products = add("MatMul", content, add("Slice", table, *reach, [2]))
-        return add("GatherElements", products, offsets, axis=3)
-
-    x = add.norm("deberta.embeddings", "words")
-    for layer in range(Deberta.LAYERS):
+    x = "states" if layers.start else add.norm("deberta.embeddings", "states")
+    for layer in layers:
         name = f"deberta.encoder.layer.{layer}"
-        query, key, value = add.query_key_value(attention := f"{name}.attention.self", x)
-        scores = add(
-            "Sum",
-            add("MatMul", query, add.flipped(key)),
-            by_offset(query, f"{attention}.key_offsets", "offsets"),
-            add.flipped(by_offset(key, f"{attention}.query_offsets", "flipped_offsets")),
+        heads = add.heads(attention := f"{name}.attention.self", x)
+        table = add("Cast", add("Slice", f"{attention}.offsets", *reach), to=TensorProto.FLOAT)
+        products = add("FusedMatMul", add("Slice", heads, [0], [2]), table, transB=1, transBatchB=1)
+        by_offset = add("GatherElements", add("Reshape", products, [0, 0, -1]), cells, axis=2)
+        attended = add.attended(
+            heads, add("ReduceSum", add("Reshape", by_offset, square), [0]), mask
         )
-        attended = add.mixed(scores, value)
-        if layer == Deberta.LAYERS - 1:  # only the first token is read from here on
-            x, attended = (add("Gather", t, 0, axis=1) for t in (x, attended))
+        if layer == Deberta.LAYERS - 1:  # only each text's first token is read from here on
+            first = add("Equal", "positions", 0)
+            x, attended = (add("Compress", t, first, axis=0) for t in (x, attended))
         x = add.after_attention(name, x, attended)
-    pooled = add("Gelu", add("Gemm", x, "pooler.dense.weight", "pooler.dense.bias", transB=1))
-    logits = add("Gemm", pooled, "classifier.weight", "classifier.bias", transB=1)
-    offsets = [
-        helper.make_tensor_value_info(name, TensorProto.INT64, ["texts", Deberta.HEADS, "n", "n"])
-        for name in ("offsets", "flipped_offsets")
-    ]
-    return add.saved([_WORDS, *offsets], logits, Deberta.prepared(DEBERTA.locate(), {}))
+    if layers.stop < Deberta.LAYERS:
+        return add.saved(x, "new_states", weights, _POSITIONS)
+    logits = add.plain("classifier", add("Gelu", add.plain("pooler.dense", x)))
+    return add.saved(logits, "logits", weights, _POSITIONS)
+
+
+def _offset_cells(add: Encoder, longest: str) -> str:
+    """For each two tokens, where the query's product with their offset lies, and the key's."""
+    key = add.places()
+    query, width = add("Unsqueeze", key, [1]), add("Mul", longest, 2)
+    offset = add(
+        "Max", add("Min", add("Add", add("Sub", query, key), longest), add("Sub", width, 1)), 0
+    )
+    cells = [add("Add", add("Mul", token, width), offset) for token in (query, key)]
+    return add(
+        "Tile", add("Reshape", add("Concat", *cells, axis=0), [2, 1, -1]), [1, Deberta.HEADS, 1]
+    )
+
+
+def exit_graph() -> bytes:
+    add = Encoder(heads=0, epsilon=0)
+    x = add("Gelu", add.plain("exit.token", "states"))
+    views = add("Slice", x, [0], [1]), add("ReduceMean", x, axes=[0]), add("ReduceMax", x, axes=[0])
+    pooled = add("Gelu", add.plain("exit.pair", add("Concat", *views, axis=1)))
+    weights = EarlyExit.prepared(load_file(VERIFIER_TUNING))
+    return add.saved(add.plain("exit.odds", pooled), "log_odds", weights)
 
 
 if __name__ == "__main__":
     MiniLM.GRAPH.write_bytes(minilm_graph())
-    Deberta.GRAPH.write_bytes(deberta_graph())
+    halves = range(Deberta.LOWER_LAYERS), range(Deberta.LOWER_LAYERS, Deberta.LAYERS)
+    for path, *half in zip(
+        Deberta.GRAPHS, halves, Deberta.prepared(DEBERTA.locate(), {}), strict=True
+    ):
+        path.write_bytes(deberta_graph(*half))
+    EarlyExit.GRAPH.write_bytes(exit_graph())

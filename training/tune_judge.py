@@ -17,7 +17,7 @@ from benchmarks.datasets import FOR_FITTING, Pair, json_rows
 from semcache_core.matching.models.agreement import READ_TOKENS
 from semcache_core.matching.models.encoders import MiniLM
 from semcache_core.matching.models.files import JUDGE_TUNING, MINILM, VERIFIER_TUNING
-from training.tuning import batches, tuned
+from training.tuning import Model, batches, tuned
 
 EPOCHS, BATCH, LEARNING_RATE = 3, 16, 6e-4
 _RIVALS = 6  # the answers to other questions that an answer is most easily taken for
@@ -89,7 +89,7 @@ def main() -> None:
         )
     ]
     start = load_file(VERIFIER_TUNING)
-    save_file(tuned(steps, start, 2 * READ_TOKENS, LEARNING_RATE), JUDGE_TUNING)
+    save_file(tuned(Model(start, 2 * READ_TOKENS), steps, LEARNING_RATE), JUDGE_TUNING)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from benchmarks.datasets import FOR_FITTING, Pair, json_rows, referred_to, tab_r
 from semcache_core.matching.models.encoders import load_tokenizer
 from semcache_core.matching.models.files import DEBERTA, TOKENIZER
 from semcache_core.policy.classifiers import PASSAGE_TOKENS, TRAITS, TUNING, passages, sentences
-from training.tuning import tuned
+from training.tuning import Model, tuned
 
 ROUNDS, BATCH, RATE = 3, 24, 1.5e-3
 
@@ -82,7 +82,7 @@ def main() -> None:
         batches = [pairs[start : start + BATCH] for start in range(0, len(pairs), BATCH)]
         steps += rng.sample(batches, len(batches))
     start, rate = (load_file(TUNING), RATE / 2) if arguments.resume else ({}, RATE)
-    save_file(tuned(steps, start, 2 * PASSAGE_TOKENS + 3, rate), TUNING)
+    save_file(tuned(Model(start, 2 * PASSAGE_TOKENS + 3), steps, rate), TUNING)
 
 
 if __name__ == "__main__":

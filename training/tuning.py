@@ -1,7 +1,8 @@
 """Tunes the entailment model on pairs. Low-rank updates are small enough to ship."""
 
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,75 +12,96 @@ from torch.nn import functional
 from tqdm import tqdm
 
 from benchmarks.datasets import Pair
-from semcache_core.matching.models.encoders import Deberta, load_tokenizer
-from semcache_core.matching.models.files import CHECKPOINT, DEBERTA, TOKENIZER
+from semcache_core.matching.models.encoders import Deberta
+from semcache_core.matching.models.files import CHECKPOINT, DEBERTA, TOKENIZER, ModelFiles
+from semcache_core.matching.models.tokens import Encode, load_unigram
 
 RANK = 16
-LAYERS, HEADS, HEAD_SIZE = Deberta.LAYERS, Deberta.HEADS, Deberta.HEAD_SIZE
-MAX_OFFSET = Deberta.MAX_OFFSET
-_FROZEN = tuple(f"deberta.encoder.layer.{n}." for n in range(3))  # they gain least from tuning
-_CHECKPOINT_STEPS = 200
+LAYERS, HEAD_SIZE, MAX_OFFSET = Deberta.LAYERS, Deberta.HEAD_SIZE, Deberta.MAX_OFFSET
 Updates = dict[str, Any]
 
 
 class Model:
-    """DeBERTa's forward pass in bfloat16, which a CPU trains faster than that of `transformers`."""
+    """DeBERTa's forward pass in bfloat16, which a CPU trains faster than that of `transformers`.
 
-    def __init__(self, start: Mapping[str, Any]) -> None:
-        published = safetensors.torch.load_file(DEBERTA.locate() / CHECKPOINT)
+    The lowest layers are `frozen`, since they gain least from tuning.
+    """
+
+    def __init__(
+        self, start: Mapping[str, Any], tokens: int, files: ModelFiles = DEBERTA, frozen: int = 3
+    ) -> None:
+        torch.manual_seed(0)
+        published = safetensors.torch.load_file(files.locate() / CHECKPOINT)
         self._weights = {name: weight.bfloat16() for name, weight in published.items()}
+        self._heads = len(published["pooler.dense.bias"]) // HEAD_SIZE
+        self._most = (tokens - 3) // 2
         self.updates: Updates = {}
+        fixed = tuple(f"deberta.encoder.layer.{n}." for n in range(frozen))
         for name, weight in published.items():
             if name.endswith(("dense.weight", "proj.weight")):
                 rows, columns = weight.shape
                 down, up = torch.randn(RANK, columns) / columns**0.5, torch.zeros(rows, RANK)
                 for part, fresh in {f"{name}.down": down, f"{name}.up": up}.items():
                     update = torch.tensor(start[part]).float() if start else fresh
-                    self.updates[part] = update.requires_grad_(not name.startswith(_FROZEN))
+                    self.updates[part] = update.requires_grad_(not name.startswith(fixed))
 
-    def __call__(self, texts: list[list[int]]) -> Any:
+    def __call__(self, pairs: Iterable[Pair]) -> Any:
         """The log odds of entailment."""
-        ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, texts)), batch_first=True)
-        length = ids.shape[1]
-        padding = ((ids == 0) * -1e4).bfloat16()[None, :, None, :]
+        return self.finished(*self.halfway(pairs))
+
+    def halfway(self, pairs: Iterable[Pair]) -> tuple[Any, Any]:
+        """The states after the lower layers, and which of them are padding."""
+        texts = [
+            torch.tensor([1, *_encode(a)[: self._most], 2, *_encode(b)[: self._most], 2])
+            for a, b, _ in pairs
+        ]
+        ids = torch.nn.utils.rnn.pad_sequence(texts, batch_first=True)
+        words = self._weights["deberta.embeddings.word_embeddings.weight"][ids]
+        x = self._norm("deberta.embeddings", words)
+        return self._through(range(Deberta.LOWER_LAYERS), x, ids == 0), ids == 0
+
+    def finished(self, states: Any, padding: Any) -> Any:
+        x = self._through(range(Deberta.LOWER_LAYERS, LAYERS), states, padding)
+        logits = self._dense("classifier", functional.gelu(self._dense("pooler.dense", x))).float()
+        return logits[:, 1] - logits[:, [0, 2]].logsumexp(1)
+
+    def _through(self, layers: range, x: Any, padding: Any) -> Any:
+        length, mask = x.shape[1], (padding * -1e4).bfloat16()[None, :, None, :]
         table = self._weights["deberta.encoder.rel_embeddings.weight"]
         reach = (torch.arange(2 * length) - length + 1).clamp(-MAX_OFFSET, MAX_OFFSET - 1)
         rows = len(table) // 2 + torch.stack([(-reach).clamp(max=MAX_OFFSET - 1), reach])
         offsets = self._norm("deberta.encoder", table[rows])
-        words = self._weights["deberta.embeddings.word_embeddings.weight"][ids]
-        x = self._norm("deberta.embeddings", words)
-        for layer in range(LAYERS):
+        for layer in layers:
             name = f"deberta.encoder.layer.{layer}"
-            attended = self._attend(f"{name}.attention.self", x, offsets, padding)
+            attended = self._attend(f"{name}.attention.self", x, offsets, mask)
             if layer == LAYERS - 1:  # only the first token is read from here on
                 x, attended = x[:, 0], attended[:, 0]
             attended = self._dense(f"{name}.attention.output.dense", attended)
             x = self._norm(f"{name}.attention.output", x + attended)
             inner = functional.gelu(self._dense(f"{name}.intermediate.dense", x))
             x = self._norm(f"{name}.output", x + self._dense(f"{name}.output.dense", inner))
-        logits = self._dense("classifier", functional.gelu(self._dense("pooler.dense", x))).float()
-        return logits[:, 1] - logits[:, [0, 2]].logsumexp(1)
+        return x
 
-    def _attend(self, name: str, x: Any, offsets: Any, padding: Any) -> Any:
+    def _attend(self, name: str, x: Any, offsets: Any, mask: Any) -> Any:
         count, length, _ = x.shape
 
         def heads(part: str, y: Any) -> Any:
             projected = self._dense(f"{name}.{part}_proj", y)
-            return projected.view(-1, HEADS, HEAD_SIZE).transpose(0, 1).contiguous()
+            return projected.view(-1, self._heads, HEAD_SIZE).transpose(0, 1).contiguous()
 
         def by_offset(content: Any, table: Any) -> Any:
             # Reading the rows one shorter than they are shifts each by one: a free gather.
-            flat = (content @ table.mT).view(HEADS, count, -1)[..., length - 1 : -1]
+            flat = (content @ table.mT).view(self._heads, count, -1)[..., length - 1 : -1]
             return flat.unflatten(-1, (length, -1))[..., :length]
 
         query, key, value = (heads(part, x) for part in ("query", "key", "value"))
-        shape = (HEADS, count, length, HEAD_SIZE)
+        shape = (self._heads, count, length, HEAD_SIZE)
         scores = (
             query.view(shape) @ key.view(shape).mT
             + by_offset(query, heads("key", offsets[0]))
             + by_offset(key, heads("query", offsets[1])).mT
         )
-        mixed = (scores * (3 * HEAD_SIZE) ** -0.5 + padding).softmax(-1) @ value.view(shape)
+        mixed = (scores * (3 * HEAD_SIZE) ** -0.5 + mask).softmax(-1) @ value.view(shape)
         return mixed.permute(1, 2, 0, 3).flatten(2)
 
     def _dense(self, name: str, x: Any) -> Any:
@@ -99,34 +121,32 @@ class Model:
 
 def batches(pairs: list[Pair], size: int, rng: random.Random) -> list[list[Pair]]:
     """Batches of like length, in a random order, each pair in a random direction."""
-    encode = load_tokenizer(DEBERTA.locate() / TOKENIZER)
     turned = [pair if rng.random() < 0.5 else Pair(pair.b, pair.a, pair.same) for pair in pairs]
-    turned.sort(key=lambda pair: len(encode(f"{pair.a} {pair.b}")) + rng.random())
+    turned.sort(key=lambda pair: len(_encode(f"{pair.a} {pair.b}")) + rng.random())
     result = [turned[start : start + size] for start in range(0, len(turned), size)]
     rng.shuffle(result)
     return result
 
 
+def label_losses(log_odds: Any, batch: list[Pair]) -> Any:
+    target = torch.tensor([pair.same for pair in batch]) * 0.98 + 0.01  # some labels are wrong
+    return functional.binary_cross_entropy_with_logits(log_odds, target, reduction="none")
+
+
 def tuned(
+    model: Model,
     steps: list[list[Pair]],
-    start: Mapping[str, Any],
-    tokens: int,
     rate: float,
-    checkpoint: Callable[[Updates], object] = lambda updates: None,
+    losses: Callable[[list[Pair]], Any] | None = None,
 ) -> Updates:
-    torch.manual_seed(0)
-    encode = load_tokenizer(DEBERTA.locate() / TOKENIZER)
-    model, most = Model(start), (tokens - 3) // 2
     trained = [update for update in model.updates.values() if update.requires_grad]
     optimizer = torch.optim.AdamW(trained, rate, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 100, 1 - step / len(steps))
     )
     mean_loss = 0.5
-    for step, batch in enumerate(progress := tqdm(steps, mininterval=10), 1):
-        log_odds = model([[1, *encode(a)[:most], 2, *encode(b)[:most], 2] for a, b, _ in batch])
-        target = torch.tensor([p.same for p in batch]) * 0.98 + 0.01  # some labels are wrong
-        loss = functional.binary_cross_entropy_with_logits(log_odds, target)
+    for batch in (progress := tqdm(steps, mininterval=10)):
+        loss = (losses(batch) if losses else label_losses(model(batch), batch)).mean()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
@@ -134,6 +154,13 @@ def tuned(
         schedule.step()
         mean_loss += (loss.item() - mean_loss) / 100
         progress.set_postfix(loss=f"{mean_loss:.3f}", refresh=False)
-        if step % _CHECKPOINT_STEPS == 0:
-            checkpoint(model.saved())
     return model.saved()
+
+
+def _encode(text: str) -> list[int]:
+    return _tokenizer()(text)
+
+
+@cache
+def _tokenizer() -> Encode:
+    return load_unigram(DEBERTA.locate() / TOKENIZER)  # every size of the model has the same

@@ -128,7 +128,7 @@ class ScopeGuard:
                     f"{min(varied)} was left bound by a paused generator",
                     "Do not yield inside a scope(), or make the call inside that generator.",
                 )
-        return bound("names", strays=True)
+        return dict(current_names())
 
 
 def _add(names: dict[str, Value | list[Value]], given: Names, labels: Collection[str]) -> None:

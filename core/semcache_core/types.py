@@ -32,7 +32,7 @@ class Busy(Fault):
 
 
 # "cut" is a stream that ended early; "other" is any reason that is not known to be whole.
-Finish = Literal["complete", "truncated", "cut", "refused", "failed", "other"]
+Finish = Literal["complete", "truncated", "cut", "refused", "failed", "other", "unreadable"]
 _ENCODED = re.compile(r"data:[\w/+.-]+;base64,|[A-Za-z0-9+/]{500}")
 
 

@@ -86,7 +86,7 @@ def test_entries_that_the_first_release_stored_still_hit(tmp_path):
     [
         ({"text": "In settings.", "finish": "stop"}, None),
         ({"text": "In", "finish": "length"}, "the answer was truncated"),
-        ({"text": "In settings."}, "the adapter could not read the answer (KeyError)"),
+        ({"text": "In settings."}, "the adapter could not read the answer"),
     ],
 )
 def test_the_details_say_why_an_answer_was_not_stored(cache, answer, reason):

@@ -15,7 +15,7 @@ from tests.helpers import OTHER
 def busy_embedder():
     """Occupies every worker of the default embedder until the event is set."""
     free = threading.Event()
-    for _ in range(16):
+    for _ in range(32):
         default_embedder(None).pool.submit(free.wait)
     yield free
     free.set()
@@ -50,11 +50,12 @@ def test_an_invalidation_beats_an_answer_that_is_waiting(make, request):
     assert cache.stats().entries == 0
 
 
-@pytest.mark.parametrize("invalidated", [False, True])
-def test_an_answer_is_stored_though_the_store_was_too_busy_to_be_read(make, invalidated):
+def busy_for_one_read(make):
+    """A cache, and the event that lets the store go on."""
     store, free = open_store(":memory:"), threading.Event()
     store.concurrency, store.read_within, read = 2, lambda keys, seconds: None, store.read
     cache = make(url=store, policy=Policy.exact(), timeout=2)
+    cache.publish("How do I clean a wok?", "With water.")
 
     def slow(keys):
         store.read = read
@@ -63,13 +64,28 @@ def test_an_answer_is_stored_though_the_store_was_too_busy_to_be_read(make, inva
         free.wait()
         return read(keys)
 
+    store.read = slow
+    return cache, free
+
+
+@pytest.mark.parametrize("invalidated", [False, True])
+def test_an_answer_is_stored_though_the_store_was_too_busy_to_be_read(make, invalidated):
+    cache, free = busy_for_one_read(make)
+
     def ask():
         free.set()
         if invalidated:
             cache.invalidate(source="doc:wok")
         return "With oil."
 
-    store.read = slow
     assert "timed out" in cache.get_or_call("How do I season a wok?", ask, sources="doc:wok").reason
     cache.flush()
     assert cache.lookup("How do I season a wok?").hit != invalidated
+
+
+def test_such_an_answer_does_not_outrank_a_published_one(make):
+    cache, free = busy_for_one_read(make)
+    result = cache.get_or_call("How do I clean a wok?", lambda: free.set() or "With soap.")
+    assert result.answer == "With soap."
+    cache.flush()
+    assert cache.lookup("How do I clean a wok?").answer == "With water."

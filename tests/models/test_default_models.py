@@ -7,10 +7,12 @@ import pytest
 from safetensors.numpy import load_file
 
 from semcache_core import Policy
-from semcache_core._runtime.vectors import distance
-from semcache_core.matching.models.defaults import default_embedder, usable_cores
-from semcache_core.matching.models.encoders import Deberta, load_tokenizer, load_unigram
-from semcache_core.matching.models.files import DEBERTA, TOKENIZER, VERIFIER_TUNING
+from semcache_core._runtime.batches import usable_cores
+from semcache_core._runtime.vectors import distance, unit
+from semcache_core.matching.models.defaults import default_embedder
+from semcache_core.matching.models.encoders import Deberta, MiniLM
+from semcache_core.matching.models.files import DEBERTA, MINILM, TOKENIZER, VERIFIER_TUNING
+from semcache_core.matching.models.tokens import load_tokenizer, load_unigram
 
 REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_bytes())
 
@@ -19,7 +21,8 @@ REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_bytes())
 def test_the_verifier_computes_what_transformers_does(weights):
     model = Deberta(DEBERTA.locate(), load_file(VERIFIER_TUNING) if weights == "tuned" else {})
     pairs = [tuple(map(model.tokens, pair)) for pair in REFERENCE["pairs"]]
-    errors = np.array([model.logits([(a, b), (b, a)]) for a, b in pairs]) - REFERENCE[weights]
+    errors = np.array([[model.logits(a, b), model.logits(b, a)] for a, b in pairs])
+    errors -= REFERENCE[weights]
     assert abs(errors).max() < 0.8 and abs(errors).mean() < 0.2  # from rounding to bytes
 
 
@@ -61,3 +64,18 @@ def test_workers_follow_the_affinity_and_the_container_limit(tmp_path, monkeypat
     for name, text in files.items():
         (tmp_path / name).write_text(text + "\n", encoding="ascii")
     assert usable_cores(tmp_path) == cores
+
+
+def test_texts_that_share_a_run_do_not_read_each_other():
+    model = Deberta(DEBERTA.locate(), load_file(VERIFIER_TUNING))
+    pairs = [tuple(map(model.tokens, pair)) for pair in REFERENCE["pairs"][:3]]
+    texts = [model._words([1, *a, 2, *b, 2]) for a, b in pairs]
+    errors = np.array(model._upper._run(model._lower._run(texts)))
+    errors -= np.array(REFERENCE["tuned"])[:3, 0]
+    assert abs(errors).max() < 0.8 and abs(errors).mean() < 0.25
+
+    embed = MiniLM(MINILM.locate())
+    questions = [a for a, _ in REFERENCE["pairs"][:3]]
+    together = embed._run._run([embed._words([101, *embed._encode(q), 102]) for q in questions])
+    for question, states in zip(questions, together, strict=True):
+        assert distance(embed(question), unit(states.sum(axis=0))) < 0.01

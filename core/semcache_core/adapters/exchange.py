@@ -47,7 +47,6 @@ class Exchange(Generic[A]):
         self._pipeline = cache.pipeline
         self._lookup: Lookup | None = None
         self._hit: Lookup | None = None
-        self._unreadable: str | None = None
         self.request = Request("")
         # One dict for the whole call, so that a stream's early chunks learn how it ended.
         self.details = details_of(Result("miss", "the cache could not read the request"))
@@ -92,8 +91,6 @@ class Exchange(Generic[A]):
         if lookup:
             reply = self._reply(answer, streamed=streamed)
             self.details.update(details_of((yield from self._pipeline.finish(lookup, reply))))
-            if self._unreadable and self.details["not_stored_because"]:
-                self.details["not_stored_because"] = self._unreadable
         with suppress(Exception):  # an answer that we cannot read is still the caller's
             self.mark(answer(), self.details)
 
@@ -208,8 +205,9 @@ class Exchange(Generic[A]):
             words = [r if r in _REPORTED else reported_finish({"status": r}) for r in reported]
             finish = self._pipeline.finishes.settle(model, words, streamed=streamed)
         except Exception as error:
-            self._unreadable = f"the adapter could not read the answer ({type(error).__name__})"
-            return Reply(None, finish="other")
+            message = f"an adapter could not read an answer ({type(error).__name__})."
+            self._pipeline.recorder.advice.say_once(message)
+            return Reply(None, finish="unreadable")
         return reply if reply.finish != "complete" else replace(reply, finish=finish)
 
     def _begin(self, audit: Callable[[], Steps[Reply]] | None) -> Steps[A | None]:

@@ -2,11 +2,10 @@
 
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import pairwise, takewhile
+from itertools import pairwise, permutations, takewhile
 
 from semcache_core.matching import vocabulary as known
 from semcache_core.matching.wording import canonical, standardised
@@ -37,6 +36,10 @@ class _Question:
     form: str
     words: tuple[str, ...]
     names: frozenset[str]
+    number_places: tuple[int, ...]  # among the words
+
+
+_Guard = Callable[[_Question, _Question], bool]
 
 
 def veto(a: str, b: str) -> str | None:
@@ -47,10 +50,7 @@ def veto(a: str, b: str) -> str | None:
 @lru_cache(1024)  # the default verifier asks again, mostly about the same texts
 def _difference(a: str, b: str) -> str | None:
     first, second = _read(a), _read(b)
-    for kind, differs in _GUARDS.items():
-        if differs(first, second) or (differs not in _SYMMETRIC and differs(second, first)):
-            return kind
-    return None
+    return next((kind for kind, differs in _GUARDS.items() if differs(first, second)), None)
 
 
 def stems(words: Sequence[str]) -> set[str]:
@@ -63,7 +63,9 @@ def stems(words: Sequence[str]) -> set[str]:
 def _read(text: str) -> _Question:
     form = canonical(text)
     names = [] if text.isupper() or text.istitle() else _NAME.findall(text)
-    return _Question(text, form, _words(form), frozenset(names) - {"I", "Im"})
+    words = _words(form)
+    places = [i for i, word in enumerate(words) if word in known.NUMBERS or word[-1].isnumeric()]
+    return _Question(text, form, words, frozenset(names) - {"I", "Im"}, tuple(places))
 
 
 def _words(text: str) -> tuple[str, ...]:
@@ -73,8 +75,7 @@ def _words(text: str) -> tuple[str, ...]:
 
 def _numbers(a: _Question, b: _Question) -> bool:
     def of(q: _Question, skip: tuple[str, ...]) -> list[str]:
-        words = (known.NUMBERS.get(w, w) for w in q.words if w not in skip)
-        return [word for word in words if word[-1].isnumeric()]
+        return [known.NUMBERS.get(w, w) for i in q.number_places if (w := q.words[i]) not in skip]
 
     # These two seldom count anything, so they may go unmatched.
     return all(of(a, skip) != of(b, skip) for skip in [(), ("one", "first")])
@@ -82,8 +83,7 @@ def _numbers(a: _Question, b: _Question) -> bool:
 
 def _bounds(a: _Question, b: _Question) -> bool:
     def of(q: _Question) -> list[str]:
-        places = [i for i, w in enumerate(q.words) if known.NUMBERS.get(w, w)[-1].isdigit()]
-        before = [word for i in places for word in q.words[max(0, i - 3) : i]]
+        before = [word for i in q.number_places for word in q.words[max(0, i - 3) : i]]
         return [known.BOUNDS[word] for word in before if word in known.BOUNDS]
 
     return bool(of(a) and of(b)) and of(a) != of(b)
@@ -91,7 +91,7 @@ def _bounds(a: _Question, b: _Question) -> bool:
 
 def _units(a: _Question, b: _Question) -> bool:
     def of(q: _Question) -> set[str]:
-        counted = (w for n, w in pairwise(q.words) if known.NUMBERS.get(n, n)[-1].isdigit())
+        counted = (word for i in q.number_places for word in q.words[i + 1 : i + 2])
         named = {known.UNITS[w] for w in q.words if w in known.UNITS}
         return named | {known.COUNTED_UNITS[w] for w in counted if w in known.COUNTED_UNITS}
 
@@ -136,6 +136,8 @@ def _identifiers(a: _Question, b: _Question) -> bool:
 
 
 def _letter_case(a: _Question, b: _Question) -> bool:
+    if a.form.islower():
+        return False
     cased = {word for word in re.findall(r"\w+", a.form) if word != word.lower()}
     theirs = set(re.findall(r"\w+", b.text))
     return any(word.lower() in map(str.lower, theirs) for word in cased - theirs)
@@ -147,6 +149,8 @@ def _negation(a: _Question, b: _Question) -> bool:
     def negations(words: Sequence[str]) -> int:
         return sum(word in known.NEGATIONS for word in words)
 
+    if not negations(a.words):
+        return False
     # A sentence of background that b lacks is for the verifier to weigh.
     ours, theirs = (_SENTENCE_END.split(q.form) for q in (a, b))
     sentences = map(_words, ours) if len(ours) > len(theirs) else [a.words]
@@ -157,8 +161,11 @@ def _negation(a: _Question, b: _Question) -> bool:
 
 
 def _opposites(a: _Question, b: _Question) -> bool:
-    ours, theirs = (set(Counter(x.words) - Counter(y.words)) for x, y in [(a, b), (b, a)])
-    return any(theirs & _opposites_of(word) for word in ours)
+    ours, theirs = (
+        {word for word in x if x.count(word) > y.count(word)}
+        for x, y in permutations([a.words, b.words])
+    )
+    return any(y & _opposites_of(word) for x, y in permutations([ours, theirs]) for word in x)
 
 
 @lru_cache(8192)
@@ -237,7 +244,7 @@ def _roles(a: _Question, b: _Question) -> bool:
         [known.UNITS.get(w, w) for w in _WORD.findall(text) if w not in known.ARTICLES]
         for text in (_SEARCH_FILTER.sub("", q.form.lower()) for q in (a, b))
     )
-    return _reversed_direction(ours, theirs) or _swapped(ours, theirs)
+    return any(_reversed_direction(*o) or _swapped(*o) for o in permutations([ours, theirs]))
 
 
 def _reversed_direction(a: list[str], b: list[str]) -> bool:
@@ -260,18 +267,21 @@ def _swapped(a: list[str], b: list[str]) -> bool:
     )
 
 
-_GUARDS: dict[str, Callable[[_Question, _Question], bool]] = {
+def _either_way(differs: _Guard) -> _Guard:
+    return lambda a, b: differs(a, b) or differs(b, a)
+
+
+_GUARDS: dict[str, _Guard] = {
     "numbers": _numbers,
     "limits": _bounds,
     "units": _units,
     "dates": _dates,
     "symbols": _symbols,
-    "identifiers": _identifiers,
-    "letter case": _letter_case,
-    "negation": _negation,
+    "identifiers": _either_way(_identifiers),
+    "letter case": _either_way(_letter_case),
+    "negation": _either_way(_negation),
     "opposite words": _opposites,
-    "names": _entities,
+    "names": _either_way(_entities),
     "who is meant": _persons,
     "who does what to whom": _roles,
 }
-_SYMMETRIC = {_numbers, _bounds, _units, _dates, _symbols, _persons}

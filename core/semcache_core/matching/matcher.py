@@ -57,7 +57,7 @@ class Matcher:
         for stored, distance in nearest:
             asked, score = without_introduction(question, stored), None
             measured = self.verifier.embedder is self.embedder and asked == question
-            known = [distance] if measured else []
+            known = distance if measured else None
             if distance > self.far and len(candidates) < _VERIFICATIONS:
                 distance = min(distance, (yield from self._respelled(stored, asked, deadline)))
             if distance > self.far:
@@ -68,7 +68,7 @@ class Matcher:
                 verdict = NEAR
             else:
                 verifications += 1
-                verify = partial(self.verifier.confidence, stored, asked, *known)
+                verify = partial(self.verifier.confidence, stored, asked, known)
                 score = yield from deadline.spend(self.verifier.pool, verify)
                 same = score >= self.confidence
                 verdict = VERIFIED if same else "the verifier found the questions different"

@@ -82,8 +82,8 @@ class Verifier:
             return cls(source.name, source, pool, source.timeout)
         return cls(name_of(source), source, pool)
 
-    def confidence(self, stored: str, asked: str, *distance: float) -> float:
-        verdict = self.same(stored, asked, *distance)
+    def confidence(self, stored: str, asked: str, distance: float | None = None) -> float:
+        verdict = self.same(stored, asked, distance) if self.embedder else self.same(stored, asked)
         if not (isinstance(verdict, Real | np.bool_) and 0 <= float(verdict) <= 1):
             raise TypeError("the verifier must return True, False or a confidence from 0 to 1")
         return float(verdict)

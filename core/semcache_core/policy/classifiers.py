@@ -135,7 +135,7 @@ class Inspector:
         assert self._model
         if (found := self._known.get((trait, text))) is None:  # or it was read while we waited
             pair = self._model.tokens(text)[:PASSAGE_TOKENS], self._model.tokens(TRAITS[trait].cue)
-            found = round(1 / (1 + math.exp(-same_odds(self._model.logits([pair])))), 3)
+            found = round(1 / (1 + math.exp(-same_odds(self._model.logits(*pair)))), 3)
             self._known.put((trait, text), found)
         return found
 

@@ -34,6 +34,7 @@ _UNFINISHED = {
     "refused": "the model refused",
     "failed": "the model failed",
     "other": "the model did not finish normally",
+    "unreadable": "the adapter could not read the answer",
 }
 _CHECK_FAILED = "the application's check refused the answer"
 _READ_PASSAGES = 50  # at each end of an answer
@@ -103,7 +104,7 @@ class Gate:
             bound = bool(unseen) and _needs_history(call, text, whole, unseen)
             return Verdict(None, private, bound, findings.model_dump(exclude_defaults=True))
 
-        return (yield from scanned([whole, *call.request.texts()], verdict, deadline))
+        return (yield from scanned([whole, *call.texts], verdict, deadline))
 
     def on_stored(
         self,
@@ -170,13 +171,13 @@ class Gate:
             names = addressees(prose) if ruling.own_limit else set()
             return (
                 passages(_without(names, prose)),
-                bool(names) and not mentions([question, *call.request.texts()], names),
+                bool(names) and not mentions([question, *call.texts], names),
                 # A bare "Done." after a tool's result has nothing else to go on.
                 bool(restated.names or restated.stems or (results and len(prose.split()) == 1)),
                 Echo.of(question, whole) if ruling.intent else Echo(),
             )
 
-        texts = [whole, *call.request.texts()]
+        texts = [whole, *call.texts]
         said, knows_name, from_tool, echo = yield from scanned(texts, by_rules, deadline)
         chance, unhelpful, own = self._inspector.chance, False, None
         terse = len(said) == 1 and _is_terse_and_neutral(said[0], ruling)
@@ -243,13 +244,13 @@ def _reports_on_asker(findings: Findings, ruling: Ruling) -> bool:
 def _needs_history(call: Call, text: str, whole: str, unseen: Sequence[str]) -> bool:
     """Whether the answer shows that the model saw turns which a later asker may not have."""
     theirs = set(unseen)
-    ours = [turn for turn in call.request.texts() if turn not in theirs]
+    ours = [turn for turn in call.texts if turn not in theirs]
     foreign = chance_of_foreign(_prose(text)[:200]) > 0.5
     return takes_up(unseen, whole, ours) or (bool(text) and foreign)
 
 
 def _beside_question(call: Call) -> list[str]:
-    return [text for text in call.request.texts() if text != call.request.question]
+    return [text for text in call.texts if text != call.request.question]
 
 
 def _tools_called(reply: Reply) -> list[str]:
@@ -261,7 +262,7 @@ def _prose(text: str) -> str:
     """The answer without code or markup. JSON is its sentences, or else its keys and values."""
     if text.startswith(("{", "[")):
         with suppress(ValueError, RecursionError):
-            strings = list(strings_in(json.loads(text)))
+            strings = strings_in(json.loads(text))
             if any(string.count(" ") > 2 for string in strings) or text[0] == "[":
                 return "\n".join(strings)
             return re.sub(r'[][{}"]', "", text).replace("_", " ")

@@ -40,7 +40,6 @@ from semcache_core.request.keys import (
     published_spaces,
 )
 from semcache_core.request.stages import Admitted, Fetched, Found, Query, advance
-from semcache_core.scope import shard_key
 from semcache_core.stores.client import StoreClient
 from semcache_core.stores.contract import Record, Write
 from semcache_core.types import AlertKind, Bypass, Candidate, Fault, Outcome, Result, strings_in
@@ -51,7 +50,6 @@ _FOREIGN = "the store returned an entry of another scope"
 _STALE = "a source has another version"
 _WITHHELD = "a published answer fits, but the call is not marked with control(published=True)"
 _VERDICT_SECONDS = 30 * 86_400
-_EMPTY = {"spaces": (), "entries": {}, "wordings": {}, "blocks": {}, "flags": frozenset[str]()}
 _ALERTS: dict[str, AlertKind] = {_FOREIGN: "wrong_scope", _STALE: "stale_source"}
 
 
@@ -114,11 +112,6 @@ class Reader:
             flags=flags,
             invalidation_token=snapshot.invalidation_token,
         )
-
-    def unfetched(self, admitted: Admitted) -> Fetched | None:
-        """Enough to store an answer later, where the store was too busy to be read."""
-        token = self._client.last_token(shard_key(admitted.call.names))
-        return advance(admitted, Fetched, **_EMPTY, invalidation_token=token) if token else None
 
     def exact(self, query: Query) -> Steps[Found]:
         """The same question, or a wording that was verified before. A scope's own comes first."""
@@ -194,12 +187,12 @@ class Reader:
         matched = candidates[-1].verdict in MATCHES
         place = len(candidates) - 1 if matched or candidates[-1].risk is not None else 0
         best, entry = candidates[place], near[place][0]
-        if query.kind == "entry" and best.distance <= matcher.far:
-            kind: SampleKind = "match" if matched else "near miss"
-            self._keep(query, sample_of(query, entry, kind, best.distance, best.verdict, decision))
         found = passed_over or _miss(query, best.verdict)
         if matched:
             found = yield from self._confirm(query, entry, best)
+        if query.kind == "entry" and best.distance <= matcher.far:
+            kind: SampleKind = "match" if matched else "near miss"
+            self._keep(query, sample_of(query, entry, kind, best.distance, best.verdict, decision))
         result = replace(found.result, distance=best.distance, candidates=tuple(candidates))
         alerts = found.alerts | (passed_over.alerts if passed_over else frozenset())
         return _decided(Found(result, found.entry, alerts), decision)

@@ -25,9 +25,18 @@ from semcache_core.request.admission import Admission, arm_of
 from semcache_core.request.audit import Audits, Judge, trace_of
 from semcache_core.request.conversation import Conversations
 from semcache_core.request.lookup import Reader
-from semcache_core.request.stages import Admitted, Fetched, Found, Lead, Lookup, Query, Restore
+from semcache_core.request.stages import (
+    Admitted,
+    Fetched,
+    Found,
+    Lead,
+    Lookup,
+    Query,
+    Restore,
+    Unruled,
+)
 from semcache_core.request.write import PATIENCE_SECONDS, Writer, Written
-from semcache_core.scope import LostScope, current_names
+from semcache_core.scope import LostScope, current_names, shard_key
 from semcache_core.stats.recorder import Recorder
 from semcache_core.stats.tally import Tally
 from semcache_core.stores.client import StoreClient
@@ -39,6 +48,7 @@ T = TypeVar("T")
 # A thread's or task's latest misses, so that `store` loses to an invalidation since the lookup.
 _missed: ContextVar[tuple[tuple[str, Lookup], ...]] = ContextVar("semcache_missed", default=())
 _MISSES_KEPT = 256
+_PUBLISHED = "only an operator replaces a published answer"
 
 
 class Pipeline:
@@ -196,7 +206,7 @@ class Pipeline:
     ) -> Steps[Lookup]:
         started, reader = time.monotonic(), self._reader
         request, versions = _unpack(question, sources)
-        admitted = fetched = query = lead = None
+        admitted = fetched = query = lead = unruled = None
         try:
             admitted = yield from self._admission.admit(
                 request,
@@ -236,8 +246,8 @@ class Pipeline:
             found = Found(replace(result, intent=query.intent) if query else result)
             if isinstance(error, Bypass):  # after a fault, the answer is still stored
                 query = None
-            elif isinstance(error, Busy) and admitted and not fetched:
-                fetched = reader.unfetched(admitted)
+            elif isinstance(error, Busy) and admitted and not query:
+                unruled = self._unruled(admitted, fetched)
         except BaseException:
             self._release(lead)
             raise
@@ -248,7 +258,7 @@ class Pipeline:
         if found.entry and query and query.control.refresh:
             reason = "the caller asked for a fresh answer"
             result = Result("miss", reason, intent=result.intent, arm=arm)
-        ended, unruled = time.monotonic(), None if query else fetched
+        ended = time.monotonic()
         return Lookup(request, names, found, result, ended - started, ended, query, lead, unruled)
 
     def _ruled(self, admitted: Admitted) -> Steps[Query]:
@@ -256,11 +266,20 @@ class Pipeline:
         fetched = yield from self._reader.fetch(admitted, histories)
         return (yield from self._admission.rule(fetched))
 
-    def _ruled_late(self, fetched: Fetched) -> Steps[Query]:
+    def _unruled(self, admitted: Admitted, fetched: Fetched | None) -> Unruled | None:
+        known = self._client.last_token(shard_key(admitted.call.names))
+        token = fetched.invalidation_token if fetched else known
+        return Unruled(admitted, token) if token else None
+
+    def _ruled_late(self, stage: Query | Unruled) -> Steps[Query]:
         """Where nobody waits. It keeps the token from before the answer was made."""
-        patient = replace(fetched, deadline=Deadline(PATIENCE_SECONDS))
-        query = patient if isinstance(patient, Query) else (yield from self._ruled(patient))
-        return replace(query, invalidation_token=fetched.invalidation_token)
+        patience = Deadline(PATIENCE_SECONDS)
+        if isinstance(stage, Query):
+            return replace(stage, deadline=patience)
+        query = yield from self._ruled(replace(stage.admitted, deadline=patience))
+        if (yield from self._reader.exact(query)).result.published:  # which it would outrank
+            raise Bypass(_PUBLISHED)
+        return replace(query, invalidation_token=stage.invalidation_token)
 
     def _keep(
         self, lookup: Lookup, reply: Reply, ttl: float | None, model_seconds: float | None
@@ -273,7 +292,7 @@ class Pipeline:
             if query is None:
                 raise (Busy if lookup.unruled else Bypass)(result.reason)
             if replaced and replaced.published:
-                raise Bypass("only an operator replaces a published answer")
+                raise Bypass(_PUBLISHED)
             # The answer to a withheld hit is only compared, unless an error budget can use it.
             if not lookup.withheld or (query.case and query.arm != "control" and query.targets):
                 written = yield from self.writer.write(query, reply, ttl, model_seconds)
@@ -282,10 +301,10 @@ class Pipeline:
             if written and replaced and replaced.entry_id:
                 yield from self.failing_open(self.writer.supersede(replaced.entry_id, written))
         except Exception as error:
-            fetched = query or lookup.unruled
-            if not (isinstance(error, Busy) and fetched and model_seconds is not None):
+            stage = query or lookup.unruled
+            if not (isinstance(error, Busy) and stage and model_seconds is not None):
                 result = replace(result, not_stored_because=self._turned_away(error).reason)
-            elif not self.writer.write_later(self._ruled_late(fetched), reply, ttl, model_seconds):
+            elif not self.writer.write_later(self._ruled_late(stage), reply, ttl, model_seconds):
                 result = replace(result, not_stored_because=str(error))
         self.audits.observe(lookup, reply, written)
         return result, written

@@ -90,6 +90,13 @@ class Lead(NamedTuple):
     unclaim: Callable[[], None] | None = None  # releases other processes
 
 
+class Unruled(NamedTuple):
+    """Enough to store an answer later, where the store or the models were too busy to rule."""
+
+    admitted: Admitted
+    invalidation_token: str
+
+
 class Lookup(NamedTuple):
     """A finished lookup. After a miss, it is what the answer is stored against."""
 
@@ -101,15 +108,19 @@ class Lookup(NamedTuple):
     ended: float
     query: Query | None = None  # None if the policy has not admitted it
     lead: Lead | None = None
-    unruled: Fetched | None = None  # if the store or the models were too busy to give a query
+    unruled: Unruled | None = None
     audited: bool = False  # a hit that is served, and checked in the background
 
     def depending_on(self, sources: Versions) -> "Lookup":
         """With the sources that were named while the answer was made."""
+
+        def widened(stage: S) -> S:
+            return replace(stage, sources={**stage.sources, **sources})
+
         query, unruled = self.query, self.unruled
         return self._replace(
-            query=query and replace(query, sources={**query.sources, **sources}),
-            unruled=unruled and replace(unruled, sources={**unruled.sources, **sources}),
+            query=query and widened(query),
+            unruled=unruled and unruled._replace(admitted=widened(unruled.admitted)),
         )
 
     @contextmanager

@@ -154,7 +154,7 @@ class Writer(ForkSafe):
         ttl: float | None,
         model_seconds: float | None,
     ) -> Steps[Written]:
-        request, deadline, verdict = query.call.request, query.deadline, Verdict(None)
+        deadline, verdict = query.deadline, Verdict(None)
         if query.kind == "entry":
             unseen = targets[-1].history.unseen
             gate = self._admission.rules.gate
@@ -165,7 +165,9 @@ class Writer(ForkSafe):
             raise Bypass(f"the answer has over {MAX_SOURCES:,} sources")
         space = targets[0] if verdict.exact_history_only else targets[-1]
         compose = partial(self._entry, query, space, reply, verdict, ttl, model_seconds or 0.0)
-        entry = yield from scanned([*strings_in(reply.answer), *request.texts()], compose, deadline)
+        entry = yield from scanned(
+            [*strings_in(reply.answer), *query.call.texts], compose, deadline
+        )
         vector = None
         if query.matcher and entry.by_meaning:
             vector = yield from self._embed(query, query.matcher.embedder, space)

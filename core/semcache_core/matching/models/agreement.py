@@ -275,7 +275,7 @@ class Agreement:
 
     def _contradiction(self, premise: str, claim: str) -> float:
         """In log odds."""
-        return same_odds(self._read(self._untuned, premise, claim)[:, [1, 0, 2]])
+        return same_odds(self._read(self._untuned, premise, claim)[[1, 0, 2]])
 
     def _entails(self, premise: str, claim: str) -> bool:
         return same_odds(self._read(self._untuned, premise, claim)) > 0
@@ -296,7 +296,7 @@ def _scaled(likeness: float) -> float:
 
 
 def _read(model: Deberta, a: str, b: str) -> Vector:
-    return model.logits([(model.tokens(a)[:READ_TOKENS], model.tokens(b)[:READ_TOKENS])])
+    return model.logits(model.tokens(a)[:READ_TOKENS], model.tokens(b)[:READ_TOKENS])
 
 
 def _words(sentences: list[str]) -> int:

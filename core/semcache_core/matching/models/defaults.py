@@ -1,17 +1,15 @@
 """Loads each default model once per process, or warns once that it cannot be had."""
 
 import ctypes
-import math
-import os
 import sys
 import threading
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import TypeVar
 
+from semcache_core._runtime.batches import parallel_runs
 from semcache_core._runtime.forks import at_fork
 from semcache_core._runtime.workers import WorkerPool
 from semcache_core.matching.embedders import Embedder
@@ -24,8 +22,7 @@ from semcache_core.types import SetupError
 
 T = TypeVar("T")
 FAR = 0.45
-_MOST_WORKERS = 4
-_CPU_QUOTAS = [["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]]  # cgroup 2, and 1
+_TEXTS_IN_A_RUN = 6  # each needs a thread, which waits for the batch that it is in
 _loading = threading.RLock()
 at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
 
@@ -52,20 +49,8 @@ def default_tuning(load: Callable[[Path | None], T], folder: Path | None) -> T |
         return _loaded(load, folder, DEBERTA.repo) if default_embedder(folder) else None
 
 
-def usable_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The cores that this process may run on, or fewer if its container has a CPU limit."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    for files in _CPU_QUOTAS:
-        with suppress(OSError, ValueError):  # no limit is "max" or -1
-            quota, period = (int(n) for file in files for n in (cgroup / file).read_bytes().split())
-            cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
-    return cores
-
-
 def model_pool(name: str) -> WorkerPool:
-    """Each run of a model takes one core."""
-    return WorkerPool(name, min(usable_cores(), _MOST_WORKERS), local_model=True)
+    return WorkerPool(name, parallel_runs() * _TEXTS_IN_A_RUN, local_model=True)
 
 
 def _embedder(folder: Path | None) -> Embedder:

@@ -4,23 +4,23 @@ import json
 import mmap
 import os
 import sys
-import unicodedata
-from array import array
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache, lru_cache
+from collections.abc import Mapping, Sequence
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors import safe_open
 
+from semcache_core._runtime.batches import Batcher
 from semcache_core._runtime.vectors import Vector, unit
 from semcache_core.matching.models.files import CHECKPOINT, FITTED, TOKENIZER, fingerprint
+from semcache_core.matching.models.tokens import load_tokenizer, load_unigram
 
-Encode = Callable[[str], list[int]]
 Dense = tuple[Vector, Vector]  # a weight and a bias
 Weights = dict[str, np.ndarray]  # under the names that a graph knows them by
 _LEVELS = 63  # with 127, sums overflow on processors without VNNI
+_BATCH_TOKENS = 80  # past this, attention over all of them costs more than the batch saves
 
 
 class MiniLM:
@@ -34,12 +34,12 @@ class MiniLM:
     def __init__(self, folder: Path) -> None:
         self.name = f"all-MiniLM-L6-v2@{fingerprint(folder / CHECKPOINT)}"
         self._encode = load_tokenizer(folder / TOKENIZER)
-        self._session = _load_session(self.GRAPH, self.prepared(folder))
+        self._run = _batched(self.GRAPH, self.prepared(folder))
         self._words = _Words(folder, "embeddings.word_embeddings.weight")
 
     def __call__(self, text: str) -> Vector:
-        words = self._words([[self._START, *self._encode(text)[: self._MAX_TOKENS], self._END]])
-        return unit(self._session.run(None, {"words": words})[0][0].mean(axis=0))
+        words = self._words([self._START, *self._encode(text)[: self._MAX_TOKENS], self._END])
+        return unit(self._run(words).sum(axis=0))
 
     @classmethod
     def prepared(cls, folder: Path) -> Weights:
@@ -51,8 +51,8 @@ class MiniLM:
             ) * factor
 
         weights = {name: file.get_tensor(name) for name in set(file.keys()) if "LayerNorm" in name}
-        weights["positions"] = file.get_tensor("embeddings.position_embeddings.weight")
-        weights["positions"] += file.get_tensor("embeddings.token_type_embeddings.weight")[0]
+        weights["by_position"] = file.get_tensor("embeddings.position_embeddings.weight")
+        weights["by_position"] += file.get_tensor("embeddings.token_type_embeddings.weight")[0]
         for layer in (f"encoder.layer.{n}" for n in range(cls.LAYERS)):
             attention = f"{layer}.attention.self"
             query = dense(f"{attention}.query", cls.HEAD_SIZE**-0.5)
@@ -67,32 +67,30 @@ class MiniLM:
 class Deberta:
     """DeBERTa-v3-xsmall, which reads two texts together, with a low-rank tuning added."""
 
-    GRAPH = FITTED / "deberta.onnx"
-    LAYERS, HEADS, HEAD_SIZE = 12, 6, 64
+    GRAPHS = FITTED / "deberta-lower.onnx", FITTED / "deberta-upper.onnx"
+    LAYERS, LOWER_LAYERS, HEADS, HEAD_SIZE = 12, 6, 6, 64
     MAX_OFFSET = 128  # up to here, the model's position buckets are plain offsets
     _START, _END = 1, 2
 
     def __init__(self, folder: Path, tuning: Mapping[str, Vector]) -> None:
-        self._session = _load_session(self.GRAPH, self.prepared(folder, tuning))
+        self._lower, self._upper = map(_batched, self.GRAPHS, self.prepared(folder, tuning))
         self.tokens = load_unigram(folder / TOKENIZER)  # typed text never gives a marker
         self._words = _Words(folder, "deberta.embeddings.word_embeddings.weight")
 
-    def logits(self, pairs: Sequence[tuple[list[int], list[int]]]) -> Vector:
-        """Contradiction, entailment and neutral, for one pair of texts in one order or in both."""
-        texts = [[self._START, *a, self._END, *b, self._END] for a, b in pairs]
-        reach = min(length := len(texts[0]), self.MAX_OFFSET)
-        i, j = np.indices((length, length), np.int64)
-        offsets = np.clip(i - j, -reach, reach - 1) + reach
-        inputs = {
-            "words": self._words(texts),
-            "offsets": np.tile(offsets, (len(texts), self.HEADS, 1, 1)),
-            "flipped_offsets": np.tile(offsets.T, (len(texts), self.HEADS, 1, 1)),
-        }
-        logits: Vector = self._session.run(None, inputs)[0]
-        return logits
+    def logits(self, a: list[int], b: list[int]) -> Vector:
+        """Contradiction, entailment and neutral."""
+        return self.finished(self.halfway(a, b))
+
+    def halfway(self, a: list[int], b: list[int]) -> Vector:
+        """Each token's state after the lower layers."""
+        return self._lower(self._words([self._START, *a, self._END, *b, self._END]))
+
+    def finished(self, states: Vector) -> Vector:
+        return self._upper(states)
 
     @classmethod
-    def prepared(cls, folder: Path, tuning: Mapping[str, Vector]) -> Weights:
+    def prepared(cls, folder: Path, tuning: Mapping[str, Vector]) -> tuple[Weights, Weights]:
+        """Those of the lower layers, and of the upper ones."""
         file = _opened(folder)
 
         def dense(name: str, factor: float = 1) -> Dense:
@@ -116,75 +114,51 @@ class Deberta:
             attention = f"{layer}.attention.self"
             query = dense(f"{attention}.query_proj", (3 * cls.HEAD_SIZE) ** -0.5)
             key, value = dense(f"{attention}.key_proj"), dense(f"{attention}.value_proj")
-            for part, (weight, bias) in {"query": query, "key": key}.items():
-                projected = weight @ offsets.T + bias[:, None]
-                weights[f"{attention}.{part}_offsets"] = projected.reshape(
-                    cls.HEADS, cls.HEAD_SIZE, -1
-                )
+            projected = np.stack([offsets @ weight.T + bias for weight, bias in (key, query)], 1)
+            by_head = projected.reshape(-1, 2, cls.HEADS, cls.HEAD_SIZE)
+            weights[f"{attention}.offsets"] = by_head.astype(np.float16)
             weights |= _rounded(attention, query, key, value)
             for part in ("attention.output", "intermediate", "output"):
                 weights |= _rounded(f"{layer}.{part}.dense", dense(f"{layer}.{part}.dense"))
-        return weights
+        parts = ("deberta.emb", *(f"deberta.encoder.layer.{n}." for n in range(cls.LOWER_LAYERS)))
+        lower = {name: weights.pop(name) for name in list(weights) if name.startswith(parts)}
+        return lower, weights
+
+
+class EarlyExit:
+    """Estimates a tuned DeBERTa's log odds from its lower layers."""
+
+    GRAPH = FITTED / "exit.onnx"
+
+    def __init__(self, tuning: Mapping[str, Vector]) -> None:
+        self._session = _load_session(self.GRAPH, self.prepared(tuning))
+
+    def __call__(self, states: Vector) -> float:
+        return float(self._session.run(None, {"states": states})[0].item())
+
+    @staticmethod
+    def prepared(tuning: Mapping[str, Vector]) -> Weights:
+        return {n: w.astype(np.float32) for n, w in tuning.items() if n.startswith("exit.")}
 
 
 def same_odds(logits: Vector) -> float:
-    """The log odds of entailment, which the tuning makes mean "the same"; the mean over orders."""
-    return float((logits[:, 1] - np.logaddexp(logits[:, 0], logits[:, 2])).mean())
+    """The log odds of entailment, which the tuning makes mean "the same"."""
+    return float(logits[1] - np.logaddexp(logits[0], logits[2]))
 
 
-class Unigram:
-    """DeBERTa's tokenizer. That of `tokenizers` gives the same ids, in 100 MB more of memory."""
+def _batched(graph: Path, weights: Weights) -> Batcher[Vector, Vector]:
+    """A graph reads texts end to end, with no padding. It answers for each token, or each text."""
+    session = _load_session(graph, weights)
+    by_token = session.get_outputs()[0].name == "new_states"
 
-    _UNKNOWN, _LONGEST, _MOST_CHARACTERS = 3, 32, 10_000
+    def run(texts: list[Vector]) -> Sequence[Vector]:
+        lengths = list(map(len, texts))
+        positions = np.fromiter(chain.from_iterable(map(range, lengths)), np.int64)
+        (found,) = session.run(None, {"states": np.concatenate(texts), "positions": positions})
+        ends = accumulate(lengths, initial=0)
+        return [found[start:end] for start, end in pairwise(ends)] if by_token else list(found)
 
-    def __init__(self, path: Path) -> None:
-        # As text, since scattered survivors would keep the memory of the whole parse from reuse.
-        pieces, self._scores = _pieces_in(path)
-        self._ids = {piece: id_ for id_, piece in enumerate(pieces.split("\n"))}
-        self._of_word = lru_cache(16_384)(self._likeliest)
-
-    def __call__(self, text: str) -> list[int]:
-        words = unicodedata.normalize("NFKC", text[: self._MOST_CHARACTERS]).split()
-        return [token for word in words for token in self._of_word(f"\u2581{word}")]
-
-    def rank(self, word: str) -> int | None:
-        """Its id, if the word is one token. The ids are sorted by how often they are written."""
-        return self._ids.get(f"\u2581{word}")
-
-    def _likeliest(self, word: str) -> tuple[int, ...]:
-        """Viterbi's algorithm. For each end: the best score, its last piece's start and its id."""
-        best = [(0.0, 0, 0)]
-        for end in range(1, len(word) + 1):
-            ways = [
-                (best[start][0] + self._scores[id_], -start, id_)
-                for start in range(max(end - self._LONGEST, 0), end)
-                if (id_ := self._ids.get(word[start:end], 0)) > self._UNKNOWN
-            ]
-            best.append(max(ways, default=(best[-1][0] - 30, 1 - end, self._UNKNOWN)))
-        tokens, end = [0], len(word)
-        while end:
-            _, start, id_ = best[end]
-            tokens += [] if id_ == tokens[-1] == self._UNKNOWN else [id_]
-            end = -start
-        return tuple(tokens[:0:-1])
-
-
-def _pieces_in(path: Path) -> tuple[str, "array[float]"]:
-    pieces, scores = zip(*json.loads(path.read_bytes())["model"]["vocab"], strict=True)
-    return "\n".join(pieces), array("d", scores)
-
-
-load_unigram = cache(Unigram)  # all tunings share theirs
-
-
-def load_tokenizer(path: Path) -> Encode:
-    """Return a function from text to ids, with no padding, truncation or special tokens."""
-    from tokenizers import Tokenizer  # like the runtime below, too slow for `import semcache_core`
-
-    plain: dict[str, object] = {"padding": None, "truncation": None, "added_tokens": []}
-    tokenizer: Any = Tokenizer.from_str(json.dumps(json.loads(path.read_bytes()) | plain))
-    encoder = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # since 1.0
-    return lambda text: list(encoder.encode(text, add_special_tokens=False).ids)
+    return Batcher(run, _BATCH_TOKENS)
 
 
 def _load_session(graph: Path, weights: Mapping[str, np.ndarray]) -> Any:
@@ -196,6 +170,7 @@ def _load_session(graph: Path, weights: Mapping[str, np.ndarray]) -> Any:
     # A question is too short to gain from more, and a pool would not survive a fork.
     options.intra_op_num_threads = 1
     options.enable_cpu_mem_arena = False  # it only grows, and has a lock that a fork could copy
+    options.enable_mem_pattern = False  # one large block for each run, which costs page faults
     values = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, weights.values()))
     options.add_external_initializers(list(weights), values)
     return onnxruntime.InferenceSession(
@@ -220,8 +195,8 @@ class _Words:
             self._file = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         self._table: Vector = np.ndarray(table["shape"], np.float32, self._file, start)
 
-    def __call__(self, texts: Sequence[list[int]]) -> Vector:
-        words: Vector = self._table[np.array(texts)]
+    def __call__(self, ids: list[int]) -> Vector:
+        words: Vector = self._table.take(ids, axis=0)
         if sys.platform != "win32":  # or every row that was ever read would count as our memory
             self._file.madvise(mmap.MADV_DONTNEED)
         return words

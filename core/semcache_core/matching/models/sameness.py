@@ -13,8 +13,9 @@ from safetensors.numpy import load_file
 
 from semcache_core._runtime.vectors import Vector, distance
 from semcache_core.matching.guards import stems, veto
-from semcache_core.matching.models.encoders import Deberta, Unigram, same_odds
+from semcache_core.matching.models.encoders import Deberta, same_odds
 from semcache_core.matching.models.files import FITTED, VERIFIER_TUNING, fingerprint
+from semcache_core.matching.models.tokens import Unigram
 from semcache_core.matching.wording import canonical, standardised, trim
 
 WEIGHTS = FITTED / "verifier.json"
@@ -59,7 +60,7 @@ class Sameness:
         return self._lexicon.respelled(a, b), self._lexicon.respelled(b, a)
 
     def log_odds(self, a: str, b: str) -> float:
-        return same_odds(self._model.logits([(self._tokens(a), self._tokens(b))]))
+        return same_odds(self._model.logits(self._tokens(a), self._tokens(b)))
 
     def signals(self, a: str, b: str, apart: float | None = None) -> Signals:
         """What is cheap to know. Empty for a pair that the model is not to be trusted with."""
@@ -149,11 +150,11 @@ class Lexicon:
         swapped = ours == theirs[1::-1] + theirs[2:]
         doubled = ours == word[same - 1 : same] + theirs
         if rank == _UNKNOWN:  # both are jargon, so only the first in order counts as mistyped
-            return len(word) > 5 and (doubled or (swapped and typed < word))
+            return len(word) > 4 and (doubled or (swapped and typed < word))
+        if swapped or doubled:
+            return typed_rank >= min(3 * rank, _UNKNOWN)
         if typed_rank < 3 * rank:
             return False
-        if swapped or doubled:
-            return True
         # Words are often both real if short, or if they differ in a first or an added last letter.
         dropped = same > 0 and ours == theirs[1:]
         if rank > _COMMON or not same or len(word) < 5:

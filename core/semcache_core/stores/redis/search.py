@@ -1,18 +1,24 @@
 """The RedisVL indexes, one for each size of vector. They only propose keys, so may lag or fail."""
 
+import time
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import redis
 from redisvl.exceptions import RedisSearchError
 from redisvl.index import SearchIndex
 from redisvl.query import VectorQuery
-from redisvl.query.filter import Tag
+from redisvl.query.filter import FilterExpression, Tag
 from redisvl.redis.utils import convert_bytes
 from redisvl.schema import IndexSchema
 
+from semcache_core._runtime.memo import Memo
 from semcache_core._runtime.vectors import Vector, tidy
 from semcache_core.stores.redis.server import text
+
+_SPARE = 3  # of the nearest, that may be of other partitions
+_CROWDED_SECONDS = 10  # for which a partition that was crowded out goes straight to its filter
 
 
 class _Schema(IndexSchema):  # type: ignore[misc]
@@ -38,6 +44,7 @@ class Search:
     def __init__(self, name: str, prefix: str) -> None:
         self._name, self._prefix = name, prefix
         self._known: dict[int, SearchIndex] = {}
+        self._crowded_until: Memo[str, float] = Memo(10_000)
 
     def nearest(
         self, node: Any, partitions: Sequence[str], vector: Vector, count: int
@@ -45,22 +52,26 @@ class Search:
         """Keys and their distances."""
         if not (partitions and all(partitions)):  # RedisVL would turn this into "match everything"
             raise ValueError("no partition to search")
+        # With a filter, Redis compares every vector of a partition of up to 30,000, which takes
+        # ten times as long. If enough of the nearest of all are in it, they are its nearest too.
+        if (self._crowded_until.get(partitions[0]) or 0) < time.monotonic():
+            rows = self._search(node, _among_all(len(vector), _SPARE + count), vector)
+            own = [row for row in rows if row.get("partition") in partitions]
+            if len(own) >= count:
+                return _distances(own)
+            self._crowded_until.put(partitions[0], time.monotonic() + _CROWDED_SECONDS)
         among = Tag("partition") == list(partitions)
-        query = VectorQuery(
-            vector.tobytes(), vector_field(len(vector)), filter_expression=among, num_results=count
-        ).sort_by(None)  # which Valkey's search lacked at first
+        return _distances(self._search(node, _query(len(vector), count, among), vector))
+
+    def _search(self, node: Any, query: VectorQuery, vector: Vector) -> list[dict[str, str]]:
+        given = {query.VECTOR_PARAM: vector.tobytes()}
         try:
-            reply = self.index(node, len(vector)).search(query, query_params=query.params)
+            return _rows(self.index(node, len(vector)).search(query, query_params=given))
         except RedisSearchError as error:
             if not isinstance(error.__cause__, redis.ResponseError):
                 raise
             self.forget()
-            reply = self.index(node, len(vector)).search(query, query_params=query.params)
-        return {
-            row["id"].rpartition(":")[2]: tidy(float(row["vector_distance"]))
-            for row in _rows(reply)
-            if "vector_distance" in row  # else it expired during the search
-        }
+            return _rows(self.index(node, len(vector)).search(query, query_params=given))
 
     def index(self, node: Any, dimensions: int) -> SearchIndex:
         index = self._known.get(dimensions)
@@ -80,7 +91,7 @@ class Search:
         self._known.clear()
 
     def _schema(self, dimensions: int) -> IndexSchema:
-        attrs = {"algorithm": "hnsw", "distance_metric": "cosine", "ef_runtime": 64}
+        attrs = {"algorithm": "hnsw", "distance_metric": "cosine", "ef_runtime": 128}
         vectors = {"type": "vector", "attrs": {**attrs, "dims": dimensions}}
         fields = [
             {"name": "partition", "type": "tag"},
@@ -101,6 +112,24 @@ def index_names(node: Any) -> list[str] | None:
         return list(map(text, node.execute_command("FT._LIST")))
     except redis.ResponseError as error:
         return None if "unknown command" in str(error) else []  # a hosted one may hide the list
+
+
+def _query(dimensions: int, count: int, among: FilterExpression | None) -> VectorQuery:
+    query = VectorQuery(b"", vector_field(dimensions), ["partition"], among, num_results=count)
+    return query.sort_by(None)  # which Valkey's search lacked at first
+
+
+@lru_cache
+def _among_all(dimensions: int, count: int) -> VectorQuery:
+    return _query(dimensions, count, None)
+
+
+def _distances(rows: list[dict[str, str]]) -> dict[str, float]:
+    return {
+        row["id"].rpartition(":")[2]: tidy(float(row["vector_distance"]))
+        for row in rows
+        if "vector_distance" in row  # else it expired during the search
+    }
 
 
 def _rows(reply: Any) -> list[dict[str, str]]:

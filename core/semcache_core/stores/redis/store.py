@@ -104,7 +104,7 @@ class RedisStore(Store):
             proposed: dict[str, float] = {}
             for search, own in searches.items():
                 proposed |= search.nearest(shards.node(own[0][0]), own, vector, asked)
-            keys = sorted(proposed, key=proposed.__getitem__)
+            keys = sorted(proposed, key=proposed.__getitem__)[:asked]
             bodies = self.read(keys).bodies if keys else {}
             # Records that were set aside may have crowded out live ones.
             if len(bodies) >= count or len(keys) < asked or asked >= _MOST_PROPOSED:
