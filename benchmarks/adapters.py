@@ -59,6 +59,13 @@ def cases() -> Iterator[tuple[str, Messages, dict[str, Any]]]:
         yield f"{len(tools)} tools", [QUESTION], {"tools": tools}
 
 
+def connected(respond: Callable[[Any], Any]) -> tuple[dict[str, Any], Any]:
+    """The options of a client that `respond` answers, and an async HTTP client for the same."""
+    transport = httpx2.MockTransport(respond)
+    own = {"base_url": URL, "api_key": "none", "http_client": httpx2.Client(transport=transport)}
+    return own, httpx2.AsyncClient(transport=transport)
+
+
 def interfaces(
     cache: SemanticCache, messages: Messages, extra: dict[str, Any], run: Callable[[Any], object]
 ) -> dict[str, list[Callable[[], object]]]:
@@ -73,14 +80,11 @@ def interfaces(
             model=MODEL, messages=asked, **more
         )
 
-    transport = httpx2.MockTransport(lambda _: httpx2.Response(200, json=COMPLETION))
-    http: Any = httpx2.Client(transport=transport)
-    ahttp: Any = httpx2.AsyncClient(transport=transport)
-    own: dict[str, Any] = {"base_url": URL, "api_key": "none", "http_client": http}
+    own, ahttp = connected(lambda _: httpx2.Response(200, json=COMPLETION))
     client, aclient = OpenAI(**own), AsyncOpenAI(**own | {"http_client": ahttp})
     chat_model = partial(ChatOpenAI, model=MODEL, http_async_client=ahttp, **own)
     models = chat_model(cache=SemCache(cache)), chat_model(cache=InMemoryCache())
-    own = {"model": MODEL, "api_base": URL, "api_key": "none", "http_client": http}
+    own = {"model": MODEL, "api_base": URL, "api_key": "none", "http_client": own["http_client"]}
     llms = CachedLLM(LlamaOpenAI(**own, async_http_client=ahttp), cache), Fixed(**own)
     chat = [ChatMessage(**message) for message in messages]
     plain = [create(wrap(client, cache)), create(client)]
@@ -95,10 +99,10 @@ def interfaces(
     }
 
 
-def milliseconds(calls: list[Callable[[], object]]) -> list[float]:
+def milliseconds(calls: list[Callable[[], object]], rounds: int = ROUNDS) -> list[float]:
     """The median of each, taken in turn so that load falls on all alike."""
     times: list[list[float]] = [[] for _ in calls]
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for call, taken in zip(calls, times, strict=True):
             started = time.process_time()
             call()
