@@ -1,8 +1,8 @@
 """What the cache adds to RAG and to agents: python -m benchmarks.pipelines
 
-The floors are those of `benchmarks.adapters`, and the model takes no time. A miss is a new question,
-for RAG over new documents, so it includes the local models and the write. A hit is its repeat. An
-agent makes two model calls. All are medians of processor time, in milliseconds.
+The floors are those of `benchmarks.adapters`, and the model takes no time. A miss is a new
+question, for RAG over new documents, so it includes the local models and the write. A hit is its
+repeat. An agent makes two model calls. All are medians of processor time, in milliseconds.
 """
 
 import asyncio

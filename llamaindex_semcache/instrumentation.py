@@ -1,9 +1,10 @@
 """Learns from LlamaIndex's instrumentation which nodes an answer used, and if it parsed."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
+from itertools import compress
 from typing import Any
 
 from llama_index.core.instrumentation.event_handlers import BaseEventHandler
@@ -19,6 +20,7 @@ from semcache_core.adapters import Exchange, run
 _recent: ContextVar[tuple[tuple[str, list[str]], ...]] = ContextVar("semcache_nodes", default=())
 _REMEMBERED = 256
 _OPENING = 80  # a long node may be split over several prompts
+_QUICKLY_SEARCHED = 1_000_000  # words, over all searches
 _UNPARSED = ValueError | LookupError | TypeError | OutputParserException
 
 
@@ -37,12 +39,38 @@ def sources_of(node: NodeWithScore) -> list[str]:
 
 def retrieved_within(texts: Iterable[str]) -> dict[str, list[str]]:
     """The sources of each recent node whose opening words are in these texts."""
-    prompt = " ".join(" ".join(texts).split()) if _recent.get() else ""
+    if not (recent := _recent.get()):
+        return {}
+    text, openings = " ".join(texts), list(dict.fromkeys(opening for opening, _ in recent))
+    if not all(_within(openings, text)):  # some are of earlier questions, or are spaced otherwise
+        openings = _within_words(openings, text.split())
+    present = {opening: _spaced(opening) for opening in openings}
     found: dict[str, list[str]] = {}
-    for opening, sources in _recent.get():
-        if opening in prompt:
-            found.setdefault(opening, []).extend(sources)
+    for opening, sources in recent:
+        if opening in present:
+            found.setdefault(present[opening], []).extend(sources)
     return found
+
+
+def _within(parts: Iterable[str], text: str) -> Iterator[bool]:
+    """Each search begins where the last ended, as nodes mostly stand in their retrieval's order."""
+    place = 0
+    for part in parts:
+        if (found := text.find(part, place)) < 0:
+            found = text.find(part, 0, place + len(part))
+        place = place if found < 0 else found
+        yield found >= 0
+
+
+def _within_words(openings: list[str], words: list[str]) -> list[str]:
+    if len(openings) * len(words) > _QUICKLY_SEARCHED:
+        known = set(words)  # an opening's first and last words may be parts of longer ones
+        openings = [opening for opening in openings if known.issuperset(opening.split()[1:-1])]
+    return list(compress(openings, _within(map(_spaced, openings), " ".join(words))))
+
+
+def _spaced(text: str) -> str:
+    return " ".join(text.split())
 
 
 def note_call(exchange: Exchange[Any]) -> None:
@@ -71,9 +99,7 @@ class _Failures(NullSpanHandler):
 class _Retrievals(BaseEventHandler):
     def handle(self, event: Any, **kwargs: Any) -> None:
         if isinstance(event, RetrievalEndEvent):
-            new = [
-                (" ".join(n.get_content()[:_OPENING].split()), sources_of(n)) for n in event.nodes
-            ]
+            new = [(n.get_content()[:_OPENING].strip(), sources_of(n)) for n in event.nodes]
             _recent.set((*_recent.get()[-_REMEMBERED:], *(item for item in new if item[0])))
 
 

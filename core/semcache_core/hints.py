@@ -84,24 +84,34 @@ def around(
     if request.continuation or not question.strip() or prompt == question:
         return request
     # A document may quote the question, so each filling is blanked before it is looked for.
-    template = prompt
-    for filling in sorted(filter(None, fillings), key=len, reverse=True):
-        if filling not in question:
-            template = template.replace(filling, "\n" * len(filling))
-    starts = [match.start() for match in re.finditer(re.escape(question), template)]
-    if not starts:
+    template = _blanked(prompt, [filling for filling in fillings if filling not in question])
+    gaps = template.split(question)
+    if len(gaps) == 1:
         return request
     if template == prompt:  # with no fillings known, an earlier one may be in a document
-        starts = starts[-1:]
-    gaps = list(
-        zip([0, *(start + len(question) for start in starts)], [*starts, None], strict=True)
-    )
+        gaps = [question.join(gaps[:-1]), gaps[-1]]
+    context, start = [], 0
+    for gap in gaps:
+        context.append(prompt[start : start + len(gap)])
+        start += len(gap) + len(question)
     return replace(
-        request,
-        question=question,
-        context=[prompt[start:end] for start, end in gaps],
-        template=None if answering else " ".join(template[start:end] for start, end in gaps),
+        request, question=question, context=context, template=None if answering else " ".join(gaps)
     )
+
+
+def _blanked(text: str, fillings: Iterable[str]) -> str:
+    """With line ends in place of each filling, the longest first."""
+    left = _unblanked(text)
+    for filling in sorted(fillings, key=len, reverse=True):
+        # Documents come joined and also one by one. Once they are gone, none needs a search.
+        if 0 < (size := _unblanked(filling)) <= left and len(parts := text.split(filling)) > 1:
+            text = ("\n" * len(filling)).join(parts)
+            left -= size * (len(parts) - 1)
+    return text
+
+
+def _unblanked(text: str) -> int:
+    return len(text) - text.count("\n")
 
 
 def _required(name: str, text: str) -> str:

@@ -83,6 +83,7 @@ _LANGUAGE_TUTOR = re.compile(
     r"(?=[^.]{0,60}\b(?:tutor|coach|teacher|instructor)\b)[^.]{0,80}\b(?:grammar"
     r"|learn\w* [A-Z]\w*(?:ish|ch|ese|an|ic)\b|language (?:tutor|coach|teacher|instructor|learn))"
 )
+_BLANKS = re.compile(r"\n\n+")  # where documents stood; far quicker to drop than to search
 _THE_QUESTION = re.compile(r"(?i)\b(?:this|the|following) (?:user's )?(?:question|query)\b")
 _ANSWER_IT = re.compile(
     r"(?i)\b(?:answer\w*|respon\w+|reply to|address|help\w*) (?:\S+ ){0,4}(?:question|query)"
@@ -144,12 +145,13 @@ class Reader:
         self._examples_name = digest(described, bool(embedder)) if described else None
         self._questions: Memo[str, Reading] = Memo(16_384)
         self._orders: Memo[int, bool] = Memo(16_384)
+        self._templates: Memo[int, bool] = Memo(16_384)
 
     def read(self, request: Request, recorded: JsonValue, deadline: Deadline) -> Steps[Reading]:
         # The entry may come from outside this conversation, and so from under other orders.
         instructions = list(_instructions(request))
         under = hashed("\n".join([text[:_INSTRUCTION_CHARACTERS] for text in instructions]))
-        if _works_on_the_question(request):
+        if self._works_on_the_question(request.template) or _has_examples(request):
             return Reading(by=self._inspector.name, material=_TOLD)
         known = self._inspector.restored(Reading, recorded)
         if known and known.instructions == under:
@@ -221,6 +223,16 @@ class Reader:
                 if apart <= intent.within and apart < least:
                     nearest, least = intent.name, apart
         return nearest
+
+    def _works_on_the_question(self, template: str | None) -> bool:
+        """Remembered, since a template is as long as the documents that it was filled with."""
+        if not template:
+            return False
+        if (works := self._templates.get(hash(template))) is None:
+            text = _BLANKS.sub("\n", template)
+            works = bool(_THE_QUESTION.search(text)) and not _ANSWER_IT.search(text)
+            self._templates.put(hash(template), works)
+        return works
 
     def _orders_a_transformation(self, text: str, deadline: Deadline) -> Steps[bool]:
         """Whether a system prompt, or an earlier turn, makes the user's exact words matter."""
@@ -328,24 +340,18 @@ def _without_false_orders(text: str) -> str:
     return _NO_ORDER.sub("", text)
 
 
-def _works_on_the_question(request: Request) -> bool:
-    """Whether a template, or examples in earlier turns, make the question material."""
-    template = request.template or ""
-    if _THE_QUESTION.search(template) and not _ANSWER_IT.search(template):
-        return True
-    if not request.history:
-        return False
-    examples = [
-        (str(asked.get("content")), str(replied.get("content")))
-        for asked, replied in pairwise(request.history)
-        if (asked.get("role"), replied.get("role")) == ("user", "assistant")
-        and not is_small_talk(str(asked.get("content")))
-    ]
-    # Replies that all mirror their prompts' length and end mark are examples to follow.
-    mirrored = all(
-        len(a) < 2 * len(b) < 4 * len(a) and a.endswith("?") == b.endswith("?") for a, b in examples
-    )
-    return mirrored and (len(examples) > 1 or any(a.endswith("?") for a, _ in examples))
+def _has_examples(request: Request) -> bool:
+    """Replies that all mirror their prompts' length and end mark are examples to follow."""
+    prompts = []
+    for asked, replied in pairwise(request.history):
+        if (asked.get("role"), replied.get("role")) == ("user", "assistant"):
+            a, b = str(asked.get("content")), str(replied.get("content"))
+            if is_small_talk(a):
+                continue
+            if not (len(a) < 2 * len(b) < 4 * len(a) and a.endswith("?") == b.endswith("?")):
+                return False
+            prompts.append(a)
+    return len(prompts) > 1 or any(a.endswith("?") for a in prompts)
 
 
 def _schema_texts(schema: object) -> Iterator[str]:
