@@ -25,6 +25,7 @@ from semcache_core.adapters import (
 
 _ROLES = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"}
 _ALIASES = {"tenant": "tenant_id", "user": "user_id"}
+_DETAILS = "additional_kwargs tool_calls invalid_tool_calls tool_call_id name status".split()
 _ABSENT = object()
 
 
@@ -42,7 +43,8 @@ class ModelExchange(Exchange[list[Generation]]):
         if isinstance(call.prompt, str):
             request = Request(call.prompt)
         else:
-            request = request_of(map(dict, call.prompt))
+            # As `dict(m)`, which takes several times as long.
+            request = request_of(vars(m) | (m.model_extra or {}) for m in call.prompt)
         if lineage.question:
             request = around(request, lineage.question, lineage.fillings)
         request = replace(
@@ -128,12 +130,15 @@ def serialized_request(prompt: str) -> Request | None:
 
 
 def _message(fields: Mapping[str, Any]) -> Message:
+    role = fields.get("role") or _ROLES.get(fields["type"], fields["type"])
+    if not any(map(fields.get, _DETAILS)):  # as below, but a long history feels the difference
+        return Message(role, fields.get("content", ""))
     calls = [*fields.get("tool_calls", ()), *fields.get("invalid_tool_calls", ())]
     extra = dict(
         fields.get("additional_kwargs", {}), name=fields.get("name"), status=fields.get("status")
     )
     return Message(
-        fields.get("role") or _ROLES.get(fields["type"], fields["type"]),
+        role,
         fields.get("content", ""),
         [(call.get("id"), call["name"], call["args"]) for call in calls],
         fields.get("tool_call_id"),

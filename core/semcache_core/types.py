@@ -1,7 +1,7 @@
 """The plain values that every part shares: errors, requests, replies, results and events."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import filterfalse
 from typing import Any, Literal
@@ -107,16 +107,19 @@ class Reply:
 
 def strings_in(value: object) -> list[str]:
     """In order, at any depth. A long history makes this the commonest loop of a request."""
-    if isinstance(value, str):
-        return [value]
-    if not isinstance(value, (list, tuple)):
-        if not (isinstance(value, dict) or (value is not None and isinstance(value, Mapping))):
-            return []
-        value = value.values()
-    found = []
-    for item in value:
-        found += [item] if type(item) is str else strings_in(item)
+    found: list[str] = []
+    _gather([value], found)
     return found
+
+
+def _gather(values: Iterable[object], found: list[str]) -> None:
+    for value in values:
+        if isinstance(value, str):
+            found.append(value)
+        elif isinstance(value, (dict, Mapping)):  # the first is far quicker to test
+            _gather(value.values(), found)
+        elif isinstance(value, (list, tuple)):
+            _gather(value, found)
 
 
 Z95 = 1.96  # standard deviations to each side of a 95% interval

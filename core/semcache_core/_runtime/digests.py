@@ -4,11 +4,12 @@ import dataclasses
 import hashlib
 import json
 import weakref
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from functools import partial
+from itertools import chain
 from pathlib import PurePath
 from types import BuiltinFunctionType, CodeType, EllipsisType, FunctionType, MethodType
 from typing import Any
@@ -16,9 +17,13 @@ from uuid import UUID, uuid4
 
 from pydantic import AnyUrl, BaseModel, SecretStr
 
+from semcache_core._runtime.memo import Memo
+
 _SIMPLE = str | int | float | None
 _SAID_BY_REPR = bytes | PurePath | UUID | Decimal | date | time | timedelta | AnyUrl | complex
+_LONG = 20_000  # characters
 _own_names: dict[int, str] = {}
+_remembered: Memo[str, str] = Memo(4096)
 
 
 def digest(*values: object) -> str:
@@ -26,12 +31,32 @@ def digest(*values: object) -> str:
         text = f"[{', '.join(map(_quoted, values))}]"
     except TypeError:
         text = _encode(values)
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
+    return _hashed(text)
 
 
-def colocated(key: str, *values: object) -> str:
+def long_digest(*values: object) -> str:
+    """The same as `digest`, and quicker where a value is a long text that comes again.
+
+    Writing a text as JSON takes several times as long as hashing it as it is. So the result is
+    remembered under the hashes of the texts, which are not kept themselves.
+    """
+    texts = list(map(_texts, values))
+    if sum(map(len, chain.from_iterable(texts))) < _LONG:
+        return digest(*values)
+    # Any other value is read only once, since another thread may change it.
+    parts = [
+        [type(value) is str, *map(_hashed, own)] if own else _encode(value)
+        for value, own in zip(values, texts, strict=True)
+    ]
+    if not (found := _remembered.get(name := digest(*parts))):
+        encoded = (p if type(p) is str else _encode(v) for p, v in zip(parts, values, strict=True))
+        _remembered.put(name, found := _hashed(f"[{', '.join(encoded)}]"))
+    return found
+
+
+def colocated(key: str, *values: object, by: Callable[..., str] = digest) -> str:
     """A digest that begins as the key does, so that a cluster keeps the two on one server."""
-    return key[0] + digest(key, *values)[1:]
+    return key[0] + by(key, *values)[1:]
 
 
 def own_name(thing: object) -> str:
@@ -39,6 +64,17 @@ def own_name(thing: object) -> str:
     if id(thing) not in _own_names:
         weakref.finalize(thing, _own_names.pop, id(thing), None)
     return _own_names.setdefault(id(thing), uuid4().hex)
+
+
+def _hashed(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
+
+
+def _texts(value: Any) -> Sequence[str]:
+    """The value as texts, if it is one or a list of nothing else."""
+    if type(value) is str:
+        return [value]
+    return value if type(value) is list and all(type(item) is str for item in value) else ()
 
 
 def _describe(value: Any) -> object:

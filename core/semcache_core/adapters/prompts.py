@@ -50,21 +50,24 @@ def chat_request(messages: Iterable[Message]) -> Request:
 
 def _turn(message: Message, call_numbers: dict[str, int]) -> dict[str, Any]:
     """A message as the model reads it, with tool calls numbered instead of named by id."""
-
-    def number(call_id: str | None) -> int | None:
-        return call_numbers.setdefault(call_id, len(call_numbers) + 1) if call_id else None
-
     content: Any = message.content
     if not isinstance(content, str):
         content = list(map(_block, content))
         if all(block.get("type") == "text" for block in content):
             content = _text(content)
+    turn = {"role": message.role, "content": content}
+    if not (message.calls or message.answers or any(message.extra.values())):
+        return turn  # as most of a long history is
+
+    def number(call_id: str | None) -> int | None:
+        return call_numbers.setdefault(call_id, len(call_numbers) + 1) if call_id else None
+
     details = {
         **message.extra,
         "calls": [[number(id_), name, arguments] for id_, name, arguments in message.calls],
         "answers": number(message.answers),
     }
-    return {**{k: v for k, v in details.items() if v}, "role": message.role, "content": content}
+    return {k: v for k, v in details.items() if v} | turn
 
 
 def _block(block: str | Mapping[str, Any]) -> dict[str, Any]:
@@ -78,7 +81,8 @@ def _block(block: str | Mapping[str, Any]) -> dict[str, Any]:
 def _is_observation(earlier: dict[str, Any], turn: dict[str, Any]) -> bool:
     """A ReAct agent sends a tool's result as the user's turn, though it is no question."""
     return (
-        (earlier["role"], turn["role"]) == ("assistant", "user")
+        turn["role"] == "user"
+        and earlier["role"] == "assistant"
         and _text(turn["content"]).startswith("Observation:")
         and "Action Input:" in _text(earlier["content"])
     )

@@ -27,16 +27,7 @@ _REASONING = re.compile("reasoning|thinking")
 
 
 def request(body: Json) -> Request:
-    messages = [
-        Message(
-            message["role"],
-            message.get("content") or "",
-            [(call["id"], *_called(call)) for call in message.get("tool_calls") or ()],
-            message.get("tool_call_id"),
-            {key: value for key, value in message.items() if _is_extra(key, message)},
-        )
-        for message in body["messages"]
-    ]
+    messages = map(_message, body["messages"])
     format_ = body.get("response_format") or {"type": "text"}
     return replace(chat_request(messages), output_schema=format_["type"] != "text" and format_)
 
@@ -153,6 +144,19 @@ def _merged(pieces: list[Any], key: str = "") -> Any:
         case [list(), *_]:
             return [item for piece in pieces for item in piece]
     return pieces[-1]
+
+
+def _message(message: Json) -> Message:
+    role, content = message["role"], message.get("content") or ""
+    if len(message) == 2 and content:  # as below, but a long history feels the difference
+        return Message(role, content)
+    return Message(
+        role,
+        content,
+        [(call["id"], *_called(call)) for call in message.get("tool_calls") or ()],
+        message.get("tool_call_id"),
+        {key: value for key, value in message.items() if _is_extra(key, message)},
+    )
 
 
 def _is_extra(key: str, message: Json) -> bool:

@@ -66,7 +66,7 @@ class Call:
         typed = {self.request.question}
         if history := self.request.history:
             typed.update(strings_in([turn for turn in history if turn.get("role") == "user"]))
-        return any(has_secret(text, keys_only=text not in typed) for text in self.texts)
+        return any(has_secret(text, keys_only=text not in typed) for text in set(self.texts))
 
     def has_server_state(self) -> bool:
         return any(map(self.settings.get, _SERVER_STATE.intersection(self.settings)))

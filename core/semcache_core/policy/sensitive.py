@@ -44,12 +44,13 @@ _CARD = re.compile(r"(?<![\d.])[3-6]\d{3}(?:[ -]?\d){9,15}(?!\d)")
 
 def has_secret(text: str, *, keys_only: bool = False) -> bool:
     """`keys_only` suits text that we never keep, where mere talk of passwords is common."""
-    if len(text) > _PIECE + _OVERLAP:
-        pieces = (text[start : start + _PIECE + _OVERLAP] for start in range(0, len(text), _PIECE))
-        return any(has_secret(piece, keys_only=keys_only) for piece in pieces)
     if (name := hash((text, keys_only))) in _clean:
         return False
-    if _KEYS.search(text) or (not keys_only and _states_a_secret(text)):
+    if len(text) > _PIECE + _OVERLAP:
+        pieces = (text[start : start + _PIECE + _OVERLAP] for start in range(0, len(text), _PIECE))
+        if any(has_secret(piece, keys_only=keys_only) for piece in pieces):
+            return True
+    elif _KEYS.search(text) or (not keys_only and _states_a_secret(text)):
         return True
     if len(_clean) > _MOST_REMEMBERED:
         _clean.clear()

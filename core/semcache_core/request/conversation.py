@@ -139,8 +139,8 @@ def _recounted(
 def _small_talk(turns: Sequence[Turn]) -> Iterator[int]:
     """The places of each greeting or thanks, and of its reply."""
     for place, (said, reply) in enumerate(pairwise(turns)):
-        if _is_plain(said, "user") and _is_plain(reply, "assistant"):
-            yield from (place, place + 1) if is_small_talk(said["content"]) else ()
+        if _is_plain(said, "user") and is_small_talk(said["content"]):
+            yield from (place, place + 1) if _is_plain(reply, "assistant") else ()
 
 
 def _is_plain(turn: Turn, role: str) -> bool:

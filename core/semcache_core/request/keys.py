@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from semcache_core._runtime.digests import colocated, digest
+from semcache_core._runtime.digests import colocated, digest, long_digest
 from semcache_core.matching.wording import canonical
 from semcache_core.policy import Ruling
 from semcache_core.scope import Names, shard_key
@@ -181,4 +181,5 @@ def _scope_digest(request: Request, names: Names, history: object) -> str:
         history,
         request.context,
         request.continuation,
+        by=long_digest if request.system or request.context else digest,
     )
