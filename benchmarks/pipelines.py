@@ -117,6 +117,10 @@ def chat_models(cache: SemanticCache) -> list[ChatOpenAI]:
     return [chat_model(cache=SemCache(cache)), chat_model(cache=InMemoryCache())]
 
 
+def each(pipelines: list[Any], ask: Callable[[Any, str], object]) -> list[Ask]:
+    return [partial(ask, pipeline) for pipeline in pipelines]
+
+
 def rag(size: tuple[int, int], cache: SemanticCache, run: Run) -> Pipelines:
     def joined(documents: list[Document]) -> str:
         return "\n\n".join(document.page_content for document in documents)
@@ -127,7 +131,7 @@ def rag(size: tuple[int, int], cache: SemanticCache, run: Run) -> Pipelines:
         for finder, model in zip(finders, chat_models(cache), strict=True)
     ]
     yield "LangChain", [chain.invoke for chain in chains]
-    yield "LangChain, async", [lambda q, c=c: run(c.ainvoke(q)) for c in chains]
+    yield "LangChain, async", each(chains, lambda c, q: run(c.ainvoke(q)))
 
     def engines(**options: Any) -> list[Any]:
         llm = Searching(model=MODEL, api_key="none")
@@ -135,8 +139,8 @@ def rag(size: tuple[int, int], cache: SemanticCache, run: Run) -> Pipelines:
         return [CachedQueryEngine(engine, cache), engine]
 
     yield "LlamaIndex", [engine.query for engine in engines()]
-    yield "LlamaIndex, async", [lambda q, e=e: run(e.aquery(q)) for e in engines()]
-    yield "LlamaIndex, streamed", [lambda q, e=e: str(e.query(q)) for e in engines(streaming=True)]
+    yield "LlamaIndex, async", each(engines(), lambda e, q: run(e.aquery(q)))
+    yield "LlamaIndex, streamed", each(engines(streaming=True), lambda e, q: str(e.query(q)))
 
 
 def agents(count: int, cache: SemanticCache, run: Run) -> Pipelines:
@@ -144,8 +148,8 @@ def agents(count: int, cache: SemanticCache, run: Run) -> Pipelines:
     tool = StructuredTool.from_function(search)
     tools: list[Any] = [tool.model_copy(update={"name": name}) for name in names]
     graphs: list[Any] = [create_agent(model, tools) for model in chat_models(cache)]
-    yield "LangGraph", [lambda q, g=g: g.invoke({"messages": [q]}) for g in graphs]
-    yield "LangGraph, async", [lambda q, g=g: run(g.ainvoke({"messages": [q]})) for g in graphs]
+    yield "LangGraph", each(graphs, lambda g, q: g.invoke({"messages": [q]}))
+    yield "LangGraph, async", each(graphs, lambda g, q: run(g.ainvoke({"messages": [q]})))
 
     async def ask(agent: FunctionAgent, question: str) -> object:
         return await agent.run(question)
@@ -154,7 +158,7 @@ def agents(count: int, cache: SemanticCache, run: Run) -> Pipelines:
     schema = FunctionTool.from_defaults(search).metadata.fn_schema
     tools = [FunctionTool.from_defaults(search, name, fn_schema=schema) for name in names]
     both = [FunctionAgent(llm=model, tools=tools) for model in (CachedLLM(llm, cache), llm)]
-    yield "LlamaIndex, streamed", [lambda q, a=a: run(ask(a, q)) for a in both]
+    yield "LlamaIndex, streamed", each(both, lambda agent, q: run(ask(agent, q)))
 
 
 def measured(asks: list[Ask], cache: SemanticCache, questions: list[str]) -> dict[str, str]:
