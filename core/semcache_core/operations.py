@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from semcache_core import transfer
 from semcache_core._runtime.vectors import distance
@@ -47,7 +47,6 @@ from semcache_core.stores.contract import Record, Store, Write
 from semcache_core.stores.formats import MIGRATED
 from semcache_core.types import SetupError, StoreError, strings_in
 
-ERASED_TENANT = "an erased tenant"
 _CONDITIONS = (
     *("source", "intent", "topic", "entry_id", "model", "question"),
     *("containing", "older_than", "newer_than", "tenant", "user", LABEL),
@@ -59,6 +58,21 @@ class Found:
     entry: Entry
     contains_text: bool
     distance: float | None  # None if it has no vector from this embedder
+
+
+class Switch(NamedTuple):
+    """Something that is switched off."""
+
+    kind: Literal["everything", "intent", "tenant", "erased tenant"]
+    name: str = ""
+
+    def __str__(self) -> str:
+        return {
+            "everything": "*",
+            "intent": self.name,
+            "tenant": f"tenant {self.name}",
+            "erased tenant": "an erased tenant",
+        }[self.kind]
 
 
 @dataclass(frozen=True)
@@ -165,15 +179,21 @@ class Operations:
 
     def disabled(self) -> list[str]:
         """What is switched off: intents, "tenant NAME", and "*" for everything."""
+        return list(map(str, self.switches()))
+
+    def switches(self) -> list[Switch]:
+        """`disabled()`, with each one's kind apart from its name."""
         with reaching_store():
             flags = self._flags(OFF, OFF_TENANT, TENANT_NAME)
-        intents = [flag.removeprefix(OFF) or "*" for flag in flags if flag.startswith(OFF)]
+        intents = [flag.removeprefix(OFF) for flag in flags if flag.startswith(OFF)]
         known = [flag.removeprefix(TENANT_NAME) for flag in flags if flag.startswith(TENANT_NAME)]
         off = [flag for flag in flags if flag.startswith(OFF_TENANT)]
         if len(known) < len(off):  # one was erased, and its requests since may have named it again
             known += [value for dimension, value in self._tally.totals() if dimension == "tenant"]
-        shown = {tenant_off_flag(tenant): f"tenant {tenant}" for tenant in known}
-        return sorted(intents) + sorted(shown.get(flag, ERASED_TENANT) for flag in off)
+        named = {tenant_off_flag(tenant): Switch("tenant", tenant) for tenant in known}
+        wide = [Switch("intent", name) if name else Switch("everything") for name in intents]
+        tenants = [named.get(flag, Switch("erased tenant")) for flag in off]
+        return sorted(wide, key=str) + sorted(tenants, key=str)
 
     def rule_on(
         self, match: str, observation: str | None = None, *, same: bool, entry_id: str | None = None

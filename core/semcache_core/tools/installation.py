@@ -10,7 +10,7 @@ from pathlib import Path
 
 from semcache_core.display import Displayed
 from semcache_core.matching.models.files import DEBERTA, MINILM, named_folder
-from semcache_core.operations import ERASED_TENANT, Operations
+from semcache_core.operations import Operations, Switch
 from semcache_core.stores import open_store
 from semcache_core.types import SetupError, StoreError
 
@@ -67,7 +67,7 @@ def doctor(url: str | None = None, *, namespace: str | None = None) -> Diagnosis
         try:
             opened = open_store(url, namespace=namespace, create=False)
             with Operations(opened, time.time) as cache:
-                problems += map(_switched_off, cache.disabled())
+                problems += map(_switched_off, cache.switches())
                 problems += opened.hazards()
                 store = f"reachable, with {opened.count():,} entries"
         except (SetupError, StoreError) as error:
@@ -79,12 +79,10 @@ def doctor(url: str | None = None, *, namespace: str | None = None) -> Diagnosis
     return Diagnosis(not problems, problems, models, store, extras, notes)
 
 
-def _switched_off(name: str) -> str:
+def _switched_off(switch: Switch) -> str:
     """Advises the narrowest `enable`, since a bare one undoes every other switch too."""
-    if name == "*":
+    if switch.kind == "everything":
         return "Disabled: everything. Run `semcache enable`."
-    if name == ERASED_TENANT:
-        return f"Disabled: {name}. Run `semcache enable --tenant` with its name."
-    kind = "tenant" if name.startswith("tenant ") else "intent"
-    value = shlex.quote(name.removeprefix("tenant "))
-    return f"Disabled: {name}. Run `semcache enable --{kind} {value}`."
+    if switch.kind == "erased tenant":
+        return f"Disabled: {switch}. Run `semcache enable --tenant` with its name."
+    return f"Disabled: {switch}. Run `semcache enable --{switch.kind} {shlex.quote(switch.name)}`."
