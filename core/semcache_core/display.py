@@ -8,14 +8,15 @@ import html
 import io
 import os
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic_core import to_jsonable_python
 
+T = TypeVar("T")
 _WIDEST = 70
 _COLOURS = ("#0b6e99", "#c2410c")
 
@@ -103,6 +104,15 @@ def require_report_extra() -> None:
 def printable(value: object) -> str:
     """Users' text must not move the cursor or colour the screen."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
+
+
+def tracked(items: Iterable[T], doing: str, shown: bool, total: int | None = None) -> Iterable[T]:
+    """With a progress bar, if this is a terminal and the work lasts."""
+    if not shown:
+        return items
+    from tqdm import tqdm
+
+    return tqdm(items, doing, total, leave=False, disable=None, delay=0.5)
 
 
 def table(rows: Sequence[Sequence[object]], head: Sequence[str] = ()) -> str:

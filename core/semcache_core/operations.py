@@ -11,7 +11,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 from semcache_core import transfer
@@ -241,17 +240,17 @@ class Operations:
             notes = self._store.scan("note", sample_tags(kind))
             return [sample for note in notes if (sample := parsed(Sample, note.body))]
 
-    def export(self, file: str | os.PathLike[str]) -> transfer.Transfer:
+    def export(self, file: str | os.PathLike[str], *, progress: bool = False) -> transfer.Transfer:
         """Write all but the counts to a file of JSON Lines, for `import_` into any store."""
         path = transfer.writable(file)
         with reaching_store("export"):
-            return transfer.export(self._store, path)
+            return transfer.export(self._store, path, progress)
 
-    def import_(self, file: str | os.PathLike[str]) -> transfer.Transfer:
+    def import_(self, file: str | os.PathLike[str], *, progress: bool = False) -> transfer.Transfer:
         """Add what `export` wrote. Of two answers to one request, the newer is kept."""
-        transfer.check(path := Path(file).expanduser())
+        export = transfer.check(file, progress)
         with reaching_store("import"):
-            return transfer.import_(self._store, path, self._clock())
+            return transfer.import_(self._store, export, self._clock(), progress)
 
     def stats(self, last: Window | None = None) -> LiveStats:
         """The figures of every process on this store: all, or the last "hour", "day" or "week"."""
@@ -377,6 +376,8 @@ def _seconds(age: object) -> float:
 
 
 def _contains(entry: Entry, text: str) -> bool:
-    wanted = " ".join(text.casefold().split())
-    texts = strings_in([entry.question, entry.answer])
-    return any(wanted in " ".join(held.casefold().split()) for held in texts)
+    words = text.casefold().split()
+    texts = map(str.casefold, strings_in([entry.question, entry.answer]))
+    # Evening out the spaces is the slow part, and most texts lack one of the words.
+    likely = (held for held in texts if all(word in held for word in words))
+    return any(" ".join(words) in " ".join(held.split()) for held in likely)

@@ -13,8 +13,8 @@ from typing import Annotated, Literal, Self
 import numpy as np
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError, model_validator
 
-from semcache_core._runtime.vectors import unit
-from semcache_core.display import Displayed
+from semcache_core._runtime.vectors import Vector, unit
+from semcache_core.display import Displayed, tracked
 from semcache_core.records import Entry, parsed
 from semcache_core.stores.contract import Record, Store, Write
 from semcache_core.types import SetupError
@@ -28,6 +28,17 @@ class Transfer(Displayed):
     entries: int
     published: int  # of those entries
     skipped: int  # corrupt, expired, or no newer than the store's own
+
+
+@dataclass(frozen=True)
+class Checked(os.PathLike[str]):
+    """An export that has been read through, so that a bad file changes nothing."""
+
+    path: Path
+    lines: int
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
 
 class _Line(BaseModel, extra="forbid"):
@@ -52,7 +63,7 @@ class _Line(BaseModel, extra="forbid"):
             raise ValueError("a record needs its key and its expiry")
         if (self.partition is None) != (self.vector is None):
             raise ValueError("a vector needs its partition")
-        self.record()
+        self._decoded()
         return self
 
     @classmethod
@@ -75,9 +86,7 @@ class _Line(BaseModel, extra="forbid"):
         )
 
     def record(self) -> Record:
-        entry, vector = self.entry, None
-        if self.vector is not None:
-            vector = unit(np.frombuffer(base64.b64decode(self.vector, validate=True), "<f4"))
+        entry = self.entry
         return Record(
             self.key,
             "entry" if entry else "note",
@@ -85,12 +94,17 @@ class _Line(BaseModel, extra="forbid"):
             frozenset(self.tags).union(entry.tags() if entry else ()),
             entry.expires_at if entry else self.expires_at,
             self.partition,
-            vector,
+            self._decoded(),
             self.pinned,
         )
 
+    def _decoded(self) -> Vector | None:
+        if self.vector is None:
+            return None
+        return unit(np.frombuffer(base64.b64decode(self.vector, validate=True), "<f4"))
 
-def export(store: Store, path: Path) -> Transfer:
+
+def export(store: Store, path: Path, progress: bool) -> Transfer:
     """Entries come last, so that a file cut short never has one without its blocked matches."""
     done: Counter[str] = Counter()
     # An earlier export is replaced only by a whole one.
@@ -98,7 +112,7 @@ def export(store: Store, path: Path) -> Transfer:
         draft = Path(folder, path.name)
         draft.touch(0o600)
         with draft.open("w", encoding="utf-8", newline="\n") as file:
-            for line in _lines_of(store):
+            for line in tracked(_lines_of(store), "Exporting", progress):
                 if line:
                     file.write(line.model_dump_json(exclude_defaults=True) + "\n")
                 if not line or line.entry:
@@ -120,19 +134,20 @@ def writable(file: str | os.PathLike[str]) -> Path:
     return path
 
 
-def check(path: Path) -> None:
-    """Read it through, so that a bad file changes nothing."""
+def check(file: str | os.PathLike[str], progress: bool) -> Checked:
+    if isinstance(file, Checked):
+        return file
+    path = Path(file).expanduser()
     if path.exists() and not path.is_file():  # a pipe would be empty at the second reading
         raise SetupError(f"{path} is not a plain file. Save the export to one first.")
-    for _ in _lines_in(path):
-        pass
+    return Checked(path, sum(1 for _ in tracked(_lines_in(path), "Checking", progress)))
 
 
-def import_(store: Store, path: Path, now: float) -> Transfer:
+def import_(store: Store, file: Checked, now: float, progress: bool) -> Transfer:
     done: Counter[str] = Counter()
     # One for each shard, from the start: an invalidation during the import holds for all of it.
     tokens = {digit: store.read([digit * 32]).invalidation_token for digit in "0123456789abcdef"}
-    lines = _lines_in(path)
+    lines = iter(tracked(_lines_in(file.path), "Importing", progress, file.lines))
     while batch := list(islice(lines, _BATCH)):
         if flags := [line.flag for line in batch if line.flag is not None]:
             store.set_flags(add=flags)

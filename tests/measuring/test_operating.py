@@ -338,8 +338,10 @@ def test_only_a_mistyped_tenant_is_warned_of(acme_store, tmp_path):
 def test_doctor_advises_enabling_only_what_it_names(acme_store):
     semcache("disable", "--tenant", "a b", "--store", acme_store)
     semcache("disable", "--intent", "billing", "--store", acme_store)
+    semcache("disable", "--intent", "tenant x", "--store", acme_store)
     problems = " ".join(semcache("doctor", "--store", acme_store, code=1)["problems"])
     assert "enable --tenant 'a b'`" in problems and "enable --intent billing`" in problems
+    assert "enable --intent 'tenant x'`" in problems
 
 
 def test_an_import_that_brings_nothing_says_why(acme_store, tmp_path):

@@ -524,7 +524,7 @@ def restore_command() -> None:
 @_on_a_store
 def export_command(file: Path) -> None:
     """Write the store to FILE, as JSON Lines."""
-    show(operations().export(file))
+    show(operations().export(file, progress=True))
 
 
 @main.command("import")
@@ -532,9 +532,9 @@ def export_command(file: Path) -> None:
 @_on_a_store
 def import_command(file: Path) -> None:
     """Add what `export` wrote to a store, which may be a new one."""
-    transfer.check(file)  # first, so that a bad file leaves no new store behind
+    export = transfer.check(file, progress=True)  # first, so that a bad file leaves no new store
     cache = operations(create=True)
-    show(done := cache.import_(file))
+    show(done := cache.import_(export, progress=True))
     if done.skipped:
         click.echo("An entry is skipped if it has expired, or the store has one as new.", err=True)
     elif not done.entries:
