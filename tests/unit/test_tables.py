@@ -40,3 +40,8 @@ def test_a_bad_file_is_named_by_its_cause(tmp_path, content, cause):
 
 def test_a_quotation_at_the_start_of_a_tab_separated_cell_is_kept(tmp_path):
     assert read(tmp_path, b'text\tcategory\n"Pro" or "Team"?\ta') == [('"Pro" or "Team"?', "a")]
+
+
+def test_a_repeated_header_is_passed_over_but_a_row_that_starts_like_it_is_not(tmp_path):
+    (path := tmp_path / "joined.csv").write_text("text,category\na,b\nText,Category\ntext,c\n")
+    assert read_table(path, ["text", "category"]) == [("a", "b"), ("text", "c")]

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
-from semcache_core.display import Displayed, Report, Section
+from semcache_core.display import Displayed, Report, Section, tracked
 from semcache_core.matching.embedders import Embedder
 from semcache_core.matching.models.defaults import default_embedder, default_verifier
 from semcache_core.matching.models.files import named_folder
@@ -111,7 +110,7 @@ def _score(
     pairs: list[Pair], embedders: Mapping[str, Embedder], verifier: Verifier, progress: bool
 ) -> dict[str, Scores]:
     rows = []
-    for pair in tqdm(pairs, "Scoring pairs", disable=None if progress else True, leave=False):
+    for pair in tracked(pairs, "Scoring pairs", progress):
         apart = [distance_of(pair, embedder) for embedder in embedders.values()]
         rows.append([*apart, confidence_of(pair, verifier) if apart[0] < NEVER else 0])
     *columns, confidence = np.array(rows).T

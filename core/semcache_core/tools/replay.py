@@ -5,18 +5,20 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from operator import itemgetter
 from pathlib import Path
+from sys import intern
 from typing import Any, NamedTuple
 
 from dateutil import parser
-from tqdm import tqdm
 
 from semcache_core.adapters.prompts import Message, chat_request
 from semcache_core.cache import SemanticCache
-from semcache_core.display import Displayed, Report, Section
+from semcache_core.display import Displayed, Report, Section, tracked
 from semcache_core.matching.models.defaults import FAR
 from semcache_core.request.audit import Judge
 from semcache_core.scope import current_names
@@ -47,12 +49,13 @@ from semcache_core.tools.tables import (
     refuse,
     unify,
 )
-from semcache_core.types import Outcome, Request, Result
+from semcache_core.types import Outcome, Request
 
 _MESSAGES = ("messages", "body.messages", "request.messages")
 _OPENS_MESSAGES = re.compile(r"""\[\s*\{\s*["'](?:role|content)["']\s*:""")  # in a CSV cell
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "function")}
 _NUMERIC_DATE = re.compile(r"(?<![\d./:-])(\d\d?)[./-] ?(\d\d?)[./-] ?(\d{4}|\d\d)(?!\d)")
+_ISO_TIME = re.compile(r"[12]\d{3}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:?\d\d)?)?")
 _OPTIONAL: Names = {
     "answer": ANSWER,
     "label": ["label", "category"],
@@ -88,10 +91,23 @@ class _Call(NamedTuple):
     cells: dict[str, str]
 
 
+class _Log(NamedTuple):
+    calls: list[tuple[float, _Call]]  # in the order of their times
+    columns: list[str]
+    ignored_columns: list[str]
+
+
 class _Step(NamedTuple):
+    """Only what the summary reads of a result, since one is kept for every line."""
+
     cells: dict[str, str]
-    result: Result
     verdict: str | None  # on a hit, whether it was right; on a miss, whether the nearest was
+    hit: bool
+    outcome: Outcome
+    reason: str
+    intent: str | None
+    distance: float | None
+    matched: str | None
 
 
 def replay(
@@ -109,7 +125,30 @@ def replay(
     `columns` names unusual ones, as in `{"question": "body", "label": "topic"}`. `day_first`
     says how to read 01/02/2026, in a log where no date shows it.
     """
-    own = {field: [name] for field, name in (columns or {}).items()}
+    log = _read(Path(file), columns or {}, day_first, progress)
+    timed = log.calls[:limit]
+    refuse([] if timed else ["limit must be at least 1."])
+    truth = next((field for field in ("label", "answer", "intent") if field in log.columns), None)
+    now = 0.0
+    with _scratch({**options, "audit_rate": 0, "clock": lambda: now}) as cache:
+        judge = Judge(options.get("judge"), cache.options.models)
+        steps: list[_Step] = []
+        asked: dict[str, dict[str, str]] = {}
+        for now, call in tracked(timed, "Replaying", progress):  # noqa: B007
+            # In a context of its own, since the caller's scope() is not the log's.
+            steps.append(Context().run(_step, cache, judge, truth, *call, asked, steps))
+    return _summary(
+        steps,
+        costs or ASSUMED,
+        cache.options.policy.far,
+        columns=log.columns,
+        ignored_columns=log.ignored_columns,
+        judged_by=truth,
+    )
+
+
+def _read(path: Path, columns: dict[str, str], day_first: bool | None, progress: bool) -> _Log:
+    own = {field: [name] for field, name in columns.items()}
     refuse(
         [
             f"{field!r} is none of question, {', '.join(_OPTIONAL)}."
@@ -118,31 +157,22 @@ def replay(
         ]
     )
     optional = {field: names for field, names in _OPTIONAL.items() if field not in own}
-    rows = read_rows(Path(file), {"question": (*QUESTION, *_MESSAGES), **own}, optional)
+    required: Names = {"question": (*QUESTION, *_MESSAGES), **own}
+    rows = read_rows(path, required, optional, progress=progress)
     unify(rows, "label")
     unify(rows, "intent")
-    calls = list(map(_call, rows))
-    log = zip(_times(rows, day_first), calls, strict=True)
-    timed = sorted(log, key=lambda item: item[0])[:limit]
-    refuse([] if timed else ["limit must be at least 1."])
-    used = sorted({field for call in calls for field in call.cells})
-    truth = next((field for field in ("label", "answer", "intent") if field in used), None)
-    now = 0.0
-    with _scratch({**options, "audit_rate": 0, "clock": lambda: now}) as cache:
-        judge = Judge(options.get("judge"), cache.options.models)
-        steps: list[_Step] = []
-        asked: dict[str, dict[str, str]] = {}
-        for now, call in tqdm(timed, "Replaying", disable=None if progress else True, leave=False):  # noqa: B007
-            # In a context of its own, since the caller's scope() is not the log's.
-            steps.append(Context().run(_step, cache, judge, truth, *call, asked, steps))
-    return _summary(
-        steps,
-        costs or ASSUMED,
-        cache.options.policy.far,
-        columns=used,
-        ignored_columns=sorted({name for row in rows for name in row.ignored}),
-        judged_by=truth,
-    )
+    times = _times(rows, day_first)
+    used = {field for row in rows for field in row.cells}
+    ignored = sorted({name for row in rows for name in row.ignored})
+    distinct: dict[object, _Call] = {}  # lines that differ only in their time share one
+    calls = []
+    for time, row in zip(times, rows, strict=True):
+        row.cells.pop("time", None)
+        if (key := (row.nested, *row.cells, *row.cells.values())) not in distinct:
+            distinct[key] = _call(row)
+            used.update(distinct[key].cells)
+        calls.append((time, distinct[key]))
+    return _Log(sorted(calls, key=itemgetter(0)), sorted(used), ignored)
 
 
 def _scratch(options: Mapping[str, Any]) -> SemanticCache:
@@ -173,7 +203,10 @@ def _step(
             verdict = "right" if cells[truth] == other[truth] else "wrong"
         elif result.hit:
             verdict = judge(request.question, other[truth], cells[truth])
-    return _Step(cells, result, verdict)
+    reason, matched = intern(result.reason), result.matched and intern(result.matched)
+    return _Step(
+        cells, verdict, result.hit, result.outcome, reason, result.intent, result.distance, matched
+    )
 
 
 def _call(row: Row) -> _Call:
@@ -241,6 +274,14 @@ def _moment(text: str, day_first: bool | None) -> float:
             if 1e9 <= float(text) / per_second < 4e9:
                 return float(text) / per_second
         raise ValueError(text)
+    moment = _parsed(text, day_first)
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def _parsed(text: str, day_first: bool | None) -> datetime:
+    if _ISO_TIME.fullmatch(text):  # dateutil would take as long as the line's lookup
+        with suppress(ValueError):
+            return datetime.fromisoformat(text)
     if date := _NUMERIC_DATE.search(text):
         if day_first is None and int(date[1]) != int(date[2]):
             raise ValueError(text)
@@ -254,12 +295,12 @@ def _moment(text: str, day_first: bool | None) -> float:
     )
     if moment != again:
         raise ValueError(text)
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return moment
 
 
 def _figures(steps: list[_Step]) -> Figures:
-    verdicts = Counter(step.verdict for step in steps if step.result.hit and step.verdict)
-    figures = figures_of({**Counter(step.result.outcome for step in steps), **verdicts})
+    verdicts = Counter(step.verdict for step in steps if step.hit and step.verdict)
+    figures = figures_of({**Counter(step.outcome for step in steps), **verdicts})
     return replace(
         figures, false_hit_rate=rate(verdicts["wrong"], verdicts["wrong"] + verdicts["right"])
     )
@@ -268,16 +309,16 @@ def _figures(steps: list[_Step]) -> Figures:
 def _summary(steps: list[_Step], costs: Costs, far: float | None, **reading: Any) -> Replay:
     groups = defaultdict(list)
     for step in steps:
-        groups[
-            step.cells.get("intent") or step.cells.get("label") or step.result.intent or "none"
-        ].append(step)
+        groups[step.cells.get("intent") or step.cells.get("label") or step.intent or "none"].append(
+            step
+        )
     overall, by_intent = _figures(steps), {name: _figures(g) for name, g in sorted(groups.items())}
     return Replay(
         **vars(overall),
         **reading,
         eligible_rate=1 - overall.bypasses / overall.requests,
         wrong_hits=overall.false_hit_rate.count if overall.false_hit_rate else None,
-        reasons=dict(Counter(s.result.reason for s in steps if not s.result.hit).most_common()),
+        reasons=dict(Counter(s.reason for s in steps if not s.hit).most_common()),
         by_intent=by_intent,
         costs=costs,
         payoff=payoff(costs, overall),
@@ -287,8 +328,8 @@ def _summary(steps: list[_Step], costs: Costs, far: float | None, **reading: Any
 
 
 def _evidence(steps: list[_Step], far: float) -> PlotData:
-    near = [(step, step.result.distance) for step in steps if step.result.distance is not None]
-    hits = [(step, distance) for step, distance in near if step.result.hit]
+    near = [(step, step.distance) for step in steps if step.distance is not None]
+    hits = [(step, distance) for step, distance in near if step.hit]
     could_hit = sum(step.verdict == "right" for step, _ in near)
 
     def point(limit: float) -> Point:
@@ -306,12 +347,12 @@ def _evidence(steps: list[_Step], far: float) -> PlotData:
         far=far,
         distances={
             "hits": spread(d for _, d in hits),
-            "misses": spread(d for s, d in near if not s.result.hit),
+            "misses": spread(d for s, d in near if not s.hit),
         },
-        refused=spread(d for step, d in near if not step.result.hit and d <= far),
+        refused=spread(d for step, d in near if not step.hit and d <= far),
         worst=[
             Match(
-                s.result.matched or "",
+                s.matched or "",
                 s.cells["question"],
                 d,
                 "wrong" if s.verdict == "wrong" else "a far hit",

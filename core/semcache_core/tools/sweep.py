@@ -52,12 +52,17 @@ class Scores:
         return bool(cap * (np.sum(self.trap & among) + 1) >= 1)
 
     def choose(self, cap: float, among: Mask) -> Setting:
-        traps, paraphrases = self.trap & among, self.same & among
+        # Cut down first, or each intent would cost as much as the whole file.
+        own = {name: column[among] for name, column in vars(self).items() if name != "fars"}
+        return replace(self, **own)._best(cap, self.supports(cap, among))
+
+    def _best(self, cap: float, supported: bool) -> Setting:
+        traps, paraphrases = self.trap, self.same
         # Room for one trap more than was seen, or the choice would fit the luck of this sample.
         allowed = max(0, int(cap * (traps.sum() + 1)) - 1)
         if not (paraphrases.any() and traps.any()):
             return DEFAULT if np.sum(self.served(DEFAULT) & traps) <= allowed else EXACT_ONLY
-        least = 0 if self.supports(cap, among) else DEFAULT.confidence  # no loosening on a guess
+        least = 0 if supported else DEFAULT.confidence  # no loosening on a guess
         best, most = EXACT_ONLY, np.sum(self.exact & paraphrases)
         # Strictest first, so that a tie goes to the safer setting.
         for confidence in (c for c in reversed(CONFIDENCES) if c >= least):

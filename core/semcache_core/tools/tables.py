@@ -5,14 +5,18 @@ import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice, product
+from operator import eq
 from pathlib import Path
+
+from semcache_core.display import tracked
 
 Names = Mapping[str, Sequence[str]]  # each field, and the column names that it may go by
 _Cells = list[tuple[str, object]]  # a list, since two columns may have one name
+_Places = list[tuple[str, int]]  # each field with each of its columns, the preferred first
 QUESTION = ("question", "text", "prompt", "query")
 ANSWER = ("answer", "response")
 _SEPARATORS = ",;\t|"
@@ -20,13 +24,14 @@ _ONE_COLUMN = "\x1f"  # no separator: a comma is then part of the text
 _LINES_ABOVE_HEADER = 50
 _MOST_BYTES = 500_000_000
 _MOST_NAMED = 10
+_MOST_SHARED = 50_000
 
 
 class BadFile(ValueError):
     """The message names the file, the line and the cause."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Row:
     where: str
     cells: dict[str, str]  # an optional field that is blank is left out
@@ -39,7 +44,9 @@ def read_table(path: Path, columns: Sequence[str]) -> list[tuple[str, ...]]:
     return [tuple(row.cells[column] for column in columns) for row in rows]
 
 
-def read_rows(path: Path, required: Names, optional: Names | None = None) -> list[Row]:
+def read_rows(
+    path: Path, required: Names, optional: Names | None = None, *, progress: bool = False
+) -> list[Row]:
     """A row that cannot be read is an error, never dropped."""
     lines = _lines(path)
     fields = {k: list(map(plain_name, v)) for k, v in {**required, **(optional or {})}.items()}
@@ -47,33 +54,47 @@ def read_rows(path: Path, required: Names, optional: Names | None = None) -> lis
     is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
     is_array = is_json and next(filter(None, map(str.strip, lines)), "").startswith("[")
     lines = _array_as_lines(path, lines) if is_array else lines
+    records = _objects(lines, known) if is_json else _records(path, lines, required)
+    # A log repeats its columns and most of its texts, so each is worked out, or kept, once.
+    places = lru_cache(1000)(partial(_places, fields))
+    shared = lru_cache(_MOST_SHARED)(lambda text: text)
     rows, problems = [], []
-    for number, record in _objects(lines, known) if is_json else _records(path, lines, required):
+    for number, record in tracked(records, "Reading", progress, len(lines)):
         where = f"{path}, {'item' if is_array else 'line'} {number}"
         if isinstance(record, str):
             problems.append(f"{where}: {record}")
             continue
-        rows.append(row := _row(where, record, fields))
+        rows.append(row := _row(where, record, places, shared))
         if missing := [required[field][0] for field in required if field not in row.cells]:
             problems.append(f"{where}: no value for {', '.join(missing)}.")
     refuse(problems or ([] if rows else [f"{path} has no rows."]))
     return rows
 
 
-def _row(where: str, record: _Cells, fields: Names) -> Row:
+def _places(fields: Names, *columns: str) -> _Places:
+    plain = list(enumerate(map(plain_name, columns)))
+    return [
+        (field, place)
+        for field, names in fields.items()
+        for name in names
+        for place, column in plain
+        if column == name
+    ]
+
+
+def _row(
+    where: str, record: _Cells, places: Callable[..., _Places], shared: Callable[[str], str]
+) -> Row:
     """A field takes the first of its columns that has a value. One that differs is ignored."""
-    places: dict[str, list[int]] = {}
-    for place, (name, _) in enumerate(record):
-        places.setdefault(plain_name(name), []).append(place)
-    texts = [_text(value) for _, value in record]
-    cells, nested, used = {}, [], set[int]()
-    for field, names in fields.items():
-        own = [place for name in names for place in places.get(name, ())]
-        if (first := next((place for place in own if texts[place]), None)) is not None:
-            cells[field] = texts[first]
-            nested += [field] * isinstance(record[first][1], list | dict)
-        used.update(place for place in own if texts[place] in ("", cells.get(field)))
-    ignored = tuple(name for place, (name, _) in enumerate(record) if place not in used)
+    cells, nested, used = {}, [], set()
+    for field, place in places(*[name for name, _ in record]):
+        text = _text(value := record[place][1])
+        if text and field not in cells:
+            cells[field] = shared(text)
+            nested += [field] * isinstance(value, (list, dict))
+        if not text or text == cells[field]:
+            used.add(place)
+    ignored = tuple([shared(name) for at, (name, _) in enumerate(record) if at not in used])
     return Row(where, cells, ignored, tuple(nested))
 
 
@@ -85,9 +106,10 @@ def unify(rows: Sequence[Row], field: str) -> None:
 
     counts = Counter(row.cells[field] for row in rows if field in row.cells)
     usual = {plain(value): value for value in sorted(counts, key=lambda v: (counts[v], v))}
+    spellings = {value: usual[plain(value)] for value in counts}
     for row in rows:
         if field in row.cells:
-            row.cells[field] = usual[plain(row.cells[field])]
+            row.cells[field] = spellings[row.cells[field]]
 
 
 def refuse(problems: Sequence[str]) -> None:
@@ -142,7 +164,7 @@ def _records(path: Path, lines: list[str], required: Names) -> Iterator[tuple[in
             cells = [cell.strip() for cell in _checked(row, own, separator, len(header))]
             if any(cells[len(header) :]):
                 yield done + 1, f"more cells than columns. Quote text that holds {separator!r}."
-            elif any(cells) and list(map(plain_name, cells[: len(header)])) != plain:
+            elif any(cells) and not _is_header(cells, plain):
                 named = enumerate(zip(header, cells, strict=False), 1)
                 yield (
                     done + 1,
@@ -153,8 +175,15 @@ def _records(path: Path, lines: list[str], required: Names) -> Iterator[tuple[in
         yield done + 1, f"a quote is not closed, or a cell is too long ({error})."
 
 
+def _is_header(cells: list[str], plain: list[str]) -> bool:
+    """Files that were joined repeat it. The first cell nearly always tells."""
+    return len(cells) >= len(plain) and all(map(eq, map(plain_name, cells), plain))
+
+
 def _checked(row: list[str], lines: list[str], separator: str, columns: int) -> list[str]:
     """Raises where a stray quote has swallowed the rest of its line, or the rows below."""
+    if len(lines) == 1 and '"' not in lines[0]:
+        return row
     telling = columns > (2 if separator == "," else 1)  # prose often has one comma to a line
     if telling and len(lines) > 1 and all(x.count(separator) == columns - 1 for x in lines):
         raise csv.Error("each of its lines looks like a row")

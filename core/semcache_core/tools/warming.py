@@ -9,12 +9,10 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from semcache_core.cache import SemanticCache
-from semcache_core.display import Displayed
+from semcache_core.display import Displayed, tracked
 from semcache_core.matching.wording import canonical
-from semcache_core.tools.tables import ANSWER, QUESTION, Row, plain_name, read_rows
+from semcache_core.tools.tables import ANSWER, QUESTION, Names, Row, plain_name, read_rows
 from semcache_core.types import SetupError
 
 _NAMES = ("tenant", "user", "locale", "language", "plan")
@@ -56,16 +54,18 @@ def warm(
         for name in (*_NAMES, "source")
         if name not in named
     }
-    rows = read_rows(Path(file), {"question": QUESTION, "answer": ANSWER, **named}, usual)
+    required: Names = {"question": QUESTION, "answer": ANSWER, **named}
+    rows = read_rows(Path(file), required, usual, progress=progress)
     _refuse_unknown(rows, ignored)
     private = {name for row in rows for name in ("tenant", "user") if name in row.cells}
-
-    def key(row: Row) -> tuple[object, ...]:
-        return canonical(row.cells["question"][:1000]), *_audience(row).items()
-
-    latest, counts = {key(row): row for row in rows}, Counter(map(key, rows))
+    latest: dict[object, Row] = {}
+    counts: Counter[object] = Counter()
+    for row in rows:
+        key = canonical(row.cells["question"][:1000]), *_audience(row).items()
+        latest[key] = row
+        counts[key] += 1
     chosen, refused = [latest[k] for k, _ in counts.most_common(top)], []
-    for row in tqdm(chosen, "Publishing", disable=None if progress else True, leave=False):
+    for row in tracked(chosen, "Publishing", progress):
         cells, own = row.cells, _audience(row)
         try:
             if row.nested:
