@@ -27,7 +27,8 @@ from benchmarks.datasets import Labelled, banking77
 from semcache_core import SemanticCache, scope
 from semcache_core._runtime.digests import colocated
 from semcache_core._runtime.vectors import unit
-from semcache_core.records import Entry
+from semcache_core.records import Entry, Sample, sample_record
+from semcache_core.stats.tally import Tally
 from semcache_core.stores import Write, open_store
 
 Timings = Iterator[tuple[str, str]]
@@ -53,11 +54,12 @@ def run(*arguments: object) -> str:
 def fill(url: str, namespace: str | None, size: int) -> str:
     """Copy one real entry, which is quicker than embedding. Returns the id of one copy.
 
-    There are 100 tenants, and 100 copies are of the model "old".
+    Each tenant has 100 entries, its counts and a sample to review. 100 copies are of model "old".
     """
     store, rng = open_store(url, namespace=namespace), np.random.default_rng(0)
     with SemanticCache(store, timeout=30, ttl=86400) as cache, scope(tenant="0"):
         cache.clear()
+        cache.reset_stats()
         cache.store("How do I export a report?", ANSWER, sources=["doc"])
         (record,) = store.scan("entry")
         entry = Entry.model_validate_json(record.body)
@@ -65,12 +67,28 @@ def fill(url: str, namespace: str | None, size: int) -> str:
         def copy(number: int) -> Write:
             key, model = colocated(record.key, number), "old" if number <= 100 else "new"
             changes = {"id": key, "key": key, "model": model, "question": key}
-            own = entry.model_copy(update={**changes, "names": {"tenant": str(number % 100)}})
+            own = entry.model_copy(update={**changes, "names": {"tenant": str(number // 100)}})
             body, vector = own.model_dump_json().encode(), unit(rng.normal(size=384))
             return Write(replace(record, key=key, body=body, tags=own.tags(), vector=vector))
 
         for start in range(1, size, 500):
             store.write(list(map(copy, range(start, min(start + 500, size)))))
+        tally = Tally(store, time.time)
+        for tenant in range(size // 100):
+            labels = {"all": "", "tenant": str(tenant), "distance": f"{tenant % 8 / 20:.2f}"}
+            tally.add(labels, exact=50, semantic=50, miss=100)
+            sample = Sample(
+                kind="match",
+                a=entry.question,
+                b=f"Export report {tenant}?",
+                distance=0.1,
+                reason="verified",
+                intent=None,
+                match=colocated(record.key, tenant),
+                observation=None,
+            )
+            store.write([Write(sample_record(sample, entry, frozenset()))])
+        tally.flush()
     return entry.id
 
 
@@ -98,7 +116,7 @@ def on_a_store(redis: str | None, size: int) -> Timings:
 
 
 def table(head: str, rows: Iterable[Sequence[object]]) -> str:
-    with open("input.csv", "w", encoding="utf-8", newline="") as file:
+    with Path("input.csv").open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerow(head.split())
         csv.writer(file).writerows(rows)
     return file.name
