@@ -157,7 +157,7 @@ def main() -> None:
     sizes = partial(parser.add_argument, type=int, nargs="*", metavar="SIZE")
     sizes("--entries", default=[10_000, 100_000], help="in a store")
     sizes("--lines", default=[10_000, 100_000], help=f"in a log of {DISTINCT} questions")
-    sizes("--questions", default=[200, 2000], help="that all differ")
+    sizes("--questions", default=[100, 1000], help="that all differ")
     given = parser.parse_args()
     questions = banking77(given.data, "test")
     random.Random(0).shuffle(questions)

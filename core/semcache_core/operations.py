@@ -376,8 +376,6 @@ def _seconds(age: object) -> float:
 
 
 def _contains(entry: Entry, text: str) -> bool:
-    words = text.casefold().split()
-    texts = map(str.casefold, strings_in([entry.question, entry.answer]))
-    # Evening out the spaces is the slow part, and most texts lack one of the words.
-    likely = (held for held in texts if all(word in held for word in words))
-    return any(" ".join(words) in " ".join(held.split()) for held in likely)
+    wanted = " ".join(text.casefold().split())
+    texts = strings_in([entry.question, entry.answer])
+    return any(wanted in " ".join(held.casefold().split()) for held in texts)
