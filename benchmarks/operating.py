@@ -37,7 +37,7 @@ DISTINCT = 500  # questions in a log, so that its length shows the cost of a lin
 
 
 def run(*arguments: object) -> str:
-    command = [Path(sys.executable).with_name("semcache"), *map(str, arguments)]
+    command = [str(Path(sys.executable).with_name("semcache")), *map(str, arguments)]
     started, nothing = time.perf_counter(), subprocess.DEVNULL
     with tempfile.TemporaryFile("w+") as errors:
         process = subprocess.Popen(command, stdin=nothing, stdout=nothing, stderr=errors)
