@@ -11,8 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import chain, islice
-from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from semcache_core import transfer
 from semcache_core._runtime.vectors import distance
@@ -47,7 +46,6 @@ from semcache_core.stores.contract import Record, Store, Write
 from semcache_core.stores.formats import MIGRATED
 from semcache_core.types import SetupError, StoreError, strings_in
 
-ERASED_TENANT = "an erased tenant"
 _CONDITIONS = (
     *("source", "intent", "topic", "entry_id", "model", "question"),
     *("containing", "older_than", "newer_than", "tenant", "user", LABEL),
@@ -59,6 +57,21 @@ class Found:
     entry: Entry
     contains_text: bool
     distance: float | None  # None if it has no vector from this embedder
+
+
+class Switch(NamedTuple):
+    """Something that is switched off."""
+
+    kind: Literal["everything", "intent", "tenant", "erased tenant"]
+    name: str = ""
+
+    def __str__(self) -> str:
+        return {
+            "everything": "*",
+            "intent": self.name,
+            "tenant": f"tenant {self.name}",
+            "erased tenant": "an erased tenant",
+        }[self.kind]
 
 
 @dataclass(frozen=True)
@@ -165,15 +178,21 @@ class Operations:
 
     def disabled(self) -> list[str]:
         """What is switched off: intents, "tenant NAME", and "*" for everything."""
+        return list(map(str, self.switches()))
+
+    def switches(self) -> list[Switch]:
+        """`disabled()`, with each one's kind apart from its name."""
         with reaching_store():
             flags = self._flags(OFF, OFF_TENANT, TENANT_NAME)
-        intents = [flag.removeprefix(OFF) or "*" for flag in flags if flag.startswith(OFF)]
+        intents = [flag.removeprefix(OFF) for flag in flags if flag.startswith(OFF)]
         known = [flag.removeprefix(TENANT_NAME) for flag in flags if flag.startswith(TENANT_NAME)]
         off = [flag for flag in flags if flag.startswith(OFF_TENANT)]
         if len(known) < len(off):  # one was erased, and its requests since may have named it again
             known += [value for dimension, value in self._tally.totals() if dimension == "tenant"]
-        shown = {tenant_off_flag(tenant): f"tenant {tenant}" for tenant in known}
-        return sorted(intents) + sorted(shown.get(flag, ERASED_TENANT) for flag in off)
+        named = {tenant_off_flag(tenant): Switch("tenant", tenant) for tenant in known}
+        wide = [Switch("intent", name) if name else Switch("everything") for name in intents]
+        tenants = [named.get(flag, Switch("erased tenant")) for flag in off]
+        return sorted(wide, key=str) + sorted(tenants, key=str)
 
     def rule_on(
         self, match: str, observation: str | None = None, *, same: bool, entry_id: str | None = None
@@ -221,17 +240,17 @@ class Operations:
             notes = self._store.scan("note", sample_tags(kind))
             return [sample for note in notes if (sample := parsed(Sample, note.body))]
 
-    def export(self, file: str | os.PathLike[str]) -> transfer.Transfer:
+    def export(self, file: str | os.PathLike[str], *, progress: bool = False) -> transfer.Transfer:
         """Write all but the counts to a file of JSON Lines, for `import_` into any store."""
         path = transfer.writable(file)
         with reaching_store("export"):
-            return transfer.export(self._store, path)
+            return transfer.export(self._store, path, progress)
 
-    def import_(self, file: str | os.PathLike[str]) -> transfer.Transfer:
+    def import_(self, file: str | os.PathLike[str], *, progress: bool = False) -> transfer.Transfer:
         """Add what `export` wrote. Of two answers to one request, the newer is kept."""
-        transfer.check(path := Path(file).expanduser())
+        export = transfer.check(file, progress)
         with reaching_store("import"):
-            return transfer.import_(self._store, path, self._clock())
+            return transfer.import_(self._store, export, self._clock(), progress)
 
     def stats(self, last: Window | None = None) -> LiveStats:
         """The figures of every process on this store: all, or the last "hour", "day" or "week"."""
