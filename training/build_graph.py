@@ -7,6 +7,7 @@ A graph takes several texts end to end. Each token's position in its own text te
 """
 
 import itertools
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,8 @@ _POSITIONS = helper.make_tensor_value_info("positions", TensorProto.INT64, ["n"]
 class Encoder:
     """What both models share. Calling it adds a node, and returns the name of its output."""
 
-    def __init__(self, heads: int, epsilon: float) -> None:
-        self._heads, self._epsilon = heads, epsilon
+    def __init__(self, heads: int, epsilon: float, by_token: Collection[str] = ()) -> None:
+        self._heads, self._epsilon, self._by_token = heads, epsilon, by_token
         self._nodes: list[onnx.NodeProto] = []
         self._names = (f"t{n}" for n in itertools.count())
 
@@ -84,12 +85,16 @@ class Encoder:
         mixed = self("MatMul", self("Softmax", scores), value)
         return self("Reshape", self("Transpose", mixed, perm=[2, 0, 1, 3]), [0, -1])
 
-    def after_attention(self, name: str, x: str, attended: str, *, by_token: bool = False) -> str:
-        dense = self.dense_by_token if by_token else self.dense
-        attended = self.dense(f"{name}.attention.output.dense", attended)
-        x = self.norm(f"{name}.attention.output", self("Add", attended, x))
-        inner = self("Gelu", dense(f"{name}.intermediate.dense", x))
-        return self.norm(f"{name}.output", self("Add", dense(f"{name}.output.dense", inner), x))
+    def after_attention(self, name: str, x: str, attended: str) -> str:
+        def dense(part: str, y: str) -> str:
+            way = self.dense_by_token if part in self._by_token else self.dense
+            return way(f"{name}.{part}.dense", y)
+
+        x = self.norm(
+            f"{name}.attention.output", self("Add", dense("attention.output", attended), x)
+        )
+        inner = self("Gelu", dense("intermediate", x))
+        return self.norm(f"{name}.output", self("Add", dense("output", inner), x))
 
     def saved(self, output: str, name: str, weights: Weights, *inputs: Any) -> bytes:
         self._nodes.append(helper.make_node("Identity", [output], [name]))
@@ -112,17 +117,18 @@ def placeholder(name: str, weight: np.ndarray) -> TensorProto:
 
 
 def minilm_graph() -> bytes:
-    add = Encoder(MiniLM.HEADS, epsilon=1e-12)
+    add = Encoder(MiniLM.HEADS, epsilon=1e-12, by_token=["intermediate", "output"])
     x = add.norm("embeddings", add("Add", "states", add("Gather", "by_position", "positions")))
     mask = add.mask()
     for name in (f"encoder.layer.{layer}" for layer in range(MiniLM.LAYERS)):
         attended = add.attended(add.heads(f"{name}.attention.self", x), mask)
-        x = add.after_attention(name, x, attended, by_token=True)
+        x = add.after_attention(name, x, attended)
     return add.saved(x, "new_states", MiniLM.prepared(MINILM.locate()), _POSITIONS)
 
 
 def deberta_graph(layers: range, weights: Weights) -> bytes:
-    add, middle = Encoder(Deberta.HEADS, epsilon=1e-7), [Deberta.MAX_OFFSET]
+    add = Encoder(Deberta.HEADS, epsilon=1e-7, by_token=["attention.output", "output"])
+    middle = [Deberta.MAX_OFFSET]
     longest = add("Min", add("Add", add("ReduceMax", "positions"), 1), middle)
     reach = add("Sub", middle, longest), add("Add", middle, longest)
     mask, cells = add.mask(), _offset_cells(add, longest)
@@ -172,9 +178,7 @@ def exit_graph() -> bytes:
 
 if __name__ == "__main__":
     MiniLM.GRAPH.write_bytes(minilm_graph())
-    halves = range(Deberta.LOWER_LAYERS), range(Deberta.LOWER_LAYERS, Deberta.LAYERS)
-    for path, *half in zip(
-        Deberta.GRAPHS, halves, Deberta.prepared(DEBERTA.locate(), {}), strict=True
-    ):
-        path.write_bytes(deberta_graph(*half))
+    lower, upper = Deberta.prepared(DEBERTA.locate(), {})
+    Deberta.GRAPHS[0].write_bytes(deberta_graph(range(Deberta.LOWER_LAYERS), lower))
+    Deberta.GRAPHS[1].write_bytes(deberta_graph(range(Deberta.LOWER_LAYERS, Deberta.LAYERS), upper))
     EarlyExit.GRAPH.write_bytes(exit_graph())

@@ -12,8 +12,9 @@ import numpy as np
 
 from benchmarks import datasets
 from benchmarks.datasets import Labelled, Pair
-from semcache_core._runtime.vectors import Vector
+from semcache_core._runtime.vectors import Vector, distance
 from semcache_core.matching.guards import veto
+from semcache_core.matching.models.defaults import FAR
 from semcache_core.matching.wording import canonical, trim
 from training import variants
 from training.variants import Family
@@ -54,33 +55,48 @@ def neighbours(scopes: Iterable[list[Labelled]], embed: Embed, count: int) -> li
     return sorted(found)
 
 
-def tuning_pairs(data: Path, embed: Embed, rng: random.Random) -> list[Pair]:
+def written_pairs(rng: random.Random) -> list[Pair]:
     written = families(tuning=True)
     ours = [pair for family in written for pair in family_pairs(family, rng)]
     tasks = re.findall(r"(?im)^how (?:do|can) i ([\w ]+)\??$", "\n".join(p.a for p in ours))
     framed = [variants.about_a_subject(rng) for _ in range(500)]
     framed += [variants.about_a_task(task, rng) for task in _some(sorted({*tasks}), 300, rng)]
     framed += [variants.narrowed(rng) for _ in range(100)]
-    pairs = _some(ours, 66_000, rng)
+    pairs = _some(ours, 40_000, rng)
     pairs += [pair for family in framed for pair in family_pairs(family, rng, most=6)]
-    pairs += _from_people(data, embed, rng)
 
     # Near-identity must not be learned as a trap, so half of these start from a question itself.
     short = [pair for pair in pairs if len(pair.a + pair.b) < 130]
     bases = ours + [Pair(p.a, p.a, True) for p in _some(short, len(ours) // 3, rng)]
-    pairs += [variants.with_background(pair, rng) for pair in _some(bases, 8000, rng)]
-    pairs += [p._replace(b=variants.with_a_slip(p.b, rng)) for p in _some(bases, 2000, rng)]
+    pairs += [variants.with_background(pair, rng) for pair in _some(bases, 7000, rng)]
+    pairs += [p._replace(b=variants.with_a_slip(p.b, rng)) for p in _some(bases, 3000, rng)]
     pairs += _some([q for p in ours if (q := variants.with_another_owner(p.a, rng))], 400, rng)
     named = [pair for pair in pairs if pair.same and variants.names_in(pair.b)]
     names = sorted({name for pair in named for name in variants.names_in(pair.b)})
     pairs += [variants.with_another_name(pair, names, rng) for pair in _some(named, 2000, rng)]
-    return [Pair(canonical(a), canonical(b), same) for a, b, same in pairs]
+    return _as_read(pairs)
 
 
-def _from_people(data: Path, embed: Embed, rng: random.Random) -> list[Pair]:
+def unlabelled_pairs(data: Path, embed: Embed, rng: random.Random) -> list[Pair]:
+    """Near questions that nobody has compared, for a teacher to label. `same` means nothing."""
+    messages = [row["text"] for row in datasets.people(data, "messages-nlupp")]
+    asked = [row["a"] for row in datasets.people(data, "pairs-disfl-qa")]
+    asked += [row["rewrite"] for row in datasets.people(data, "turns")]
+    asked += [text for pair in datasets.ambigqa_traps(data, fitted=True) for text in pair[:2]]
+    # One wording of each family, so that its neighbours are of other families.
+    written = [[rng.choice(rng.choice(f)) for f in families(tuning=True)] for _ in range(5)]
+    scopes = [[Labelled(t, t) for t in sorted({*texts})] for texts in (messages, asked, *written)]
+    found = [
+        pair
+        for pair in neighbours(scopes, embed, 4)
+        if distance(embed(trim(pair.a)), embed(trim(pair.b))) < FAR and _may_be_read(pair)
+    ]
+    return _as_read(_some(found, 20_000, rng))
+
+
+def peoples_pairs(data: Path, embed: Embed, rng: random.Random) -> list[Pair]:
     def balanced(pairs: list[Pair], same: int, different: int) -> list[Pair]:
-        # A vetoed paraphrase would teach the model to overlook names and numbers.
-        kept = [p for p in pairs if len(p.a + p.b) < 260 and not veto(p.a, p.b)]
+        kept = [p for p in pairs if _may_be_read(p)]
         return _some([p for p in kept if p.same], same, rng) + _some(
             [p for p in kept if not p.same], different, rng
         )
@@ -103,8 +119,8 @@ def _from_people(data: Path, embed: Embed, rng: random.Random) -> list[Pair]:
     ]
     traps = [pair for pair in neighbours(spider, embed, 4) if not pair.same]
     corrected = [Pair(**row) for row in datasets.people(data, "pairs-disfl-qa")]
-    return [
-        *balanced(neighbours(thinned, embed, 4), 10_000, 6000),
+    pairs = [
+        *balanced(neighbours(thinned, embed, 5), 16_000, 9000),
         *balanced(asked_twice + traps, 2500, 4500),
         *balanced(asked_twice, 1000, 0),
         *balanced(reworded, 700, 0),
@@ -112,6 +128,16 @@ def _from_people(data: Path, embed: Embed, rng: random.Random) -> list[Pair]:
         *balanced(corrected, 400, 0),
         *datasets.ambigqa_traps(data, fitted=True),
     ]
+    return _as_read(pairs)
+
+
+def _may_be_read(pair: Pair) -> bool:
+    """A vetoed paraphrase would teach the model to overlook names and numbers."""
+    return len(pair.a + pair.b) < 260 and not veto(pair.a, pair.b)
+
+
+def _as_read(pairs: list[Pair]) -> list[Pair]:
+    return [Pair(canonical(a), canonical(b), same) for a, b, same in pairs]
 
 
 def _some(items: list[T], most: int, rng: random.Random) -> list[T]:

@@ -13,8 +13,8 @@ from pathlib import Path
 from safetensors.numpy import load_file, save_file
 
 from benchmarks.datasets import FOR_FITTING, Pair, json_rows, referred_to, tab_rows
-from semcache_core.matching.models.encoders import load_tokenizer
 from semcache_core.matching.models.files import DEBERTA, TOKENIZER
+from semcache_core.matching.models.tokens import load_tokenizer
 from semcache_core.policy.classifiers import PASSAGE_TOKENS, TRAITS, TUNING, passages, sentences
 from training.tuning import Model, tuned
 

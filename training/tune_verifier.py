@@ -8,29 +8,34 @@ python -m training.tune_verifier DATA
 
 import argparse
 import random
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 from safetensors.numpy import load_file, save_file
 
 from semcache_core.matching.models.encoders import MiniLM
 from semcache_core.matching.models.files import MINILM, VERIFIER_TUNING
-from training.pairs import tuning_pairs
+from training.distillation import Student, odds_of, trained_teacher
+from training.pairs import peoples_pairs, unlabelled_pairs, written_pairs
 from training.tuning import batches, tuned
 
-BATCH, LEARNING_RATE, MAX_TOKENS = 32, 1e-3, 128
-KEPT = 0.25  # of the weights from before, which keeps the model wary in fields that the pairs lack
+BATCH, LEARNING_RATE, TEACHER_PAIRS = 32, 8e-4, 40_000
+KEPT = 0.4  # of the weights from before, which keeps the model wary in fields that the pairs lack
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder of public data")
-    rng = random.Random(0)
-    pairs = tuning_pairs(parser.parse_args().data, cache(MiniLM(MINILM.locate())), rng)
-    save = partial(save_file, filename=VERIFIER_TUNING)
+    data, embed, rng = parser.parse_args().data, cache(MiniLM(MINILM.locate())), random.Random(2)
+    written, unlabelled = written_pairs(rng), unlabelled_pairs(data, embed, rng)
+    peoples = peoples_pairs(data, embed, rng)
+    teacher = trained_teacher(rng.sample(written + peoples, TEACHER_PAIRS), rng)
     start = load_file(VERIFIER_TUNING) if VERIFIER_TUNING.exists() else {}
-    end = tuned(batches(pairs, BATCH, rng), start, MAX_TOKENS, LEARNING_RATE, save)
-    save({name: (1 - KEPT) * end[name] + KEPT * (start or end)[name] for name in end})
+    student = Student(start, odds_of(teacher, written + unlabelled, rng), unlabelled)
+    steps = batches(written + unlabelled + peoples, BATCH, rng)
+    end = tuned(student, steps, LEARNING_RATE, student.losses)
+    kept = {name: weight for name, weight in start.items() if not name.startswith("exit.")}
+    save_file(end | {n: (1 - KEPT) * end[n] + KEPT * kept[n] for n in kept}, VERIFIER_TUNING)
 
 
 if __name__ == "__main__":

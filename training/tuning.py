@@ -47,9 +47,9 @@ class Model:
 
     def __call__(self, pairs: Iterable[Pair]) -> Any:
         """The log odds of entailment."""
-        return self.finished(*self.halfway(pairs))
+        return self.finished(*self.partway(pairs))
 
-    def halfway(self, pairs: Iterable[Pair]) -> tuple[Any, Any]:
+    def partway(self, pairs: Iterable[Pair]) -> tuple[Any, Any]:
         """The states after the lower layers, and which of them are padding."""
         texts = [
             torch.tensor([1, *_encode(a)[: self._most], 2, *_encode(b)[: self._most], 2])

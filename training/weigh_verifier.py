@@ -39,7 +39,7 @@ def fitted(model: Sameness, pairs: list[Pair]) -> Signals:
         a, b = model.as_meant(stored, asked)
         signals = model.signals(a, b)
         if signals and signals["distance"] <= FAR and not veto(stored, asked):
-            odds = (model.log_odds(a, b) + model.log_odds(b, a)) / 2
+            *_, odds = model.estimates(a, b)
             rows.append(signals | {"log_odds": odds})
             labels.append(same)
     fit = LogisticRegression(C=10, fit_intercept=False).fit([[*r.values()] for r in rows], labels)

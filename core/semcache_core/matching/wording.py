@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from semcache_core.matching.vocabulary import FUNCTION_WORDS, NUMBERS
 
-_REMEMBERED = 16_384  # questions, which the policy keeps short
+_REMEMBERED = 4096  # questions, which the policy keeps short
 _QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _ID = r"(?:(?:request|req|trace|correlation)[ _-]?id\b[ :=#]*[\w-]*\d[\w-]*|req[_-]\w*\d\w*)"
 _OPENER = r"(?:how|what|when|where|why|which|who|can|could|would|do|does|is|are|i|my|please)\b"

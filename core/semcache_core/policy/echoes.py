@@ -131,7 +131,8 @@ def addressees(answer: str) -> set[str]:
 
 
 def mentions(texts: Iterable[str], names: Iterable[str]) -> bool:
-    return _spellings("\n".join(texts)).keys() >= _spellings(" ".join(names)).keys()
+    wanted = _spellings(" ".join(names)).keys()
+    return not wanted or _spellings("\n".join(texts)).keys() >= wanted
 
 
 def may_differ_in_language(a: str, b: str) -> bool:

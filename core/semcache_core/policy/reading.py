@@ -143,7 +143,7 @@ class Reader:
         ]
         described = [(intent.name, intent.within, text) for intent, text, _ in self._examples]
         self._examples_name = digest(described, bool(embedder)) if described else None
-        self._questions: Memo[str, Reading] = Memo(16_384)
+        self._questions: Memo[str, Reading] = Memo(4096)
         self._orders: Memo[int, bool] = Memo(16_384)
         self._templates: Memo[int, bool] = Memo(16_384)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
 
-from semcache_core._runtime.digests import digest
+from semcache_core._runtime.digests import long_digest
 from semcache_core._runtime.steps import Steps, call
 from semcache_core.request.pipeline import Pipeline
 from semcache_core.types import Reply, Request
@@ -38,4 +38,4 @@ class Revalidation(Generic[D]):
         return documents
 
     def _fingerprint(self, documents: Sequence[D]) -> str:
-        return digest(*map(self.content, documents))
+        return long_digest(*map(self.content, documents))

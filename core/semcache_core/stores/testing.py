@@ -221,6 +221,11 @@ class StoreSuite(ExactStoreSuite):
         _put(store, _record("ours", vector=[0, 1]), _record("public", vector=[-1, 1], partition=C))
         assert [name for name, _ in _nearest(store, [1, 0], [A, C], 2)] == ["ours", "public"]
 
+    def test_a_few_nearer_records_of_another_partition_are_passed_over(self, store: Store) -> None:
+        _put(store, *(_record(str(n), vector=[1, n / 10]) for n in range(1, 20)))
+        _put(store, _record("theirs", vector=[1, 0], partition=B))
+        assert [name for name, _ in _nearest(store, [1, 0], count=3)] == ["1", "2", "3"]
+
     def test_finds_the_true_nearest_as_records_come_and_go(self, store: Store) -> None:
         vectors = np.random.default_rng(0).normal(size=(120, 8))
         for number, vector in enumerate(vectors):

@@ -68,7 +68,7 @@ class Deberta:
     """DeBERTa-v3-xsmall, which reads two texts together, with a low-rank tuning added."""
 
     GRAPHS = FITTED / "deberta-lower.onnx", FITTED / "deberta-upper.onnx"
-    LAYERS, LOWER_LAYERS, HEADS, HEAD_SIZE = 12, 6, 6, 64
+    LAYERS, LOWER_LAYERS, HEADS, HEAD_SIZE = 12, 8, 6, 64
     MAX_OFFSET = 128  # up to here, the model's position buckets are plain offsets
     _START, _END = 1, 2
 
@@ -79,9 +79,9 @@ class Deberta:
 
     def logits(self, a: list[int], b: list[int]) -> Vector:
         """Contradiction, entailment and neutral."""
-        return self.finished(self.halfway(a, b))
+        return self.finished(self.partway(a, b))
 
-    def halfway(self, a: list[int], b: list[int]) -> Vector:
+    def partway(self, a: list[int], b: list[int]) -> Vector:
         """Each token's state after the lower layers."""
         return self._lower(self._words([self._START, *a, self._END, *b, self._END]))
 

@@ -4,7 +4,7 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from pathlib import Path
 from string import ascii_lowercase
@@ -13,14 +13,15 @@ from safetensors.numpy import load_file
 
 from semcache_core._runtime.vectors import Vector, distance
 from semcache_core.matching.guards import stems, veto
-from semcache_core.matching.models.encoders import Deberta, same_odds
+from semcache_core.matching.models.encoders import Deberta, EarlyExit, same_odds
 from semcache_core.matching.models.files import FITTED, VERIFIER_TUNING, fingerprint
 from semcache_core.matching.models.tokens import Unigram
 from semcache_core.matching.wording import canonical, standardised, trim
 
 WEIGHTS = FITTED / "verifier.json"
 _MOST_TOKENS = 125
-_CLEARLY_NOT, _CLEARLY_SO = 1.9, 3.0  # log odds, past which the other order is not read
+# After each estimate, the log odds between which the next one is worth its time.
+_UNSETTLED = (-0.6, 3.4), (2.1, 2.8), (0.0, 0.0)
 _HIDDEN_VETO, _ONE_WORD_REPLACED = -1.7, -0.6  # log odds: traps that the model takes too lightly
 # Ranks among the model's 128,000 tokens, which are sorted by how often they are written.
 _COMMON, _RARE, _UNKNOWN = 15_000, 35_000, 200_000
@@ -35,7 +36,8 @@ class Sameness:
     """Measures distance with the default embedder itself, so it suits any cache's embedder."""
 
     def __init__(self, folder: Path, embed: Callable[[str], Vector]) -> None:
-        self._model = Deberta(folder, load_file(VERIFIER_TUNING))
+        tuning = load_file(VERIFIER_TUNING)
+        self._model, self._exit = Deberta(folder, tuning), EarlyExit(tuning)
         self._lexicon = Lexicon(self._model.tokens)
         self._embed = embed
         self._weights: Signals = json.loads(WEIGHTS.read_bytes())
@@ -50,17 +52,21 @@ class Sameness:
         weight = self._weights["log_odds"]
         rest = sum(self._weights[name] * value for name, value in signals.items())
         rest += self.doubt(a, b)
-        odds = rest + weight * self.log_odds(a, b)
-        if _CLEARLY_NOT < odds < _CLEARLY_SO:
-            odds = (odds + rest + weight * self.log_odds(b, a)) / 2
+        for estimate, (low, high) in zip(self.estimates(a, b), _UNSETTLED, strict=True):
+            if not low < (odds := rest + weight * estimate) < high:
+                break
         return 1 / (1 + math.exp(-odds))
 
     def as_meant(self, a: str, b: str) -> tuple[str, str]:
         a, b = standardised(a), standardised(b)
         return self._lexicon.respelled(a, b), self._lexicon.respelled(b, a)
 
-    def log_odds(self, a: str, b: str) -> float:
-        return same_odds(self._model.logits(self._tokens(a), self._tokens(b)))
+    def estimates(self, a: str, b: str) -> Iterator[float]:
+        """Ever better log odds: from the lower layers, from all of it, and from both orders."""
+        ours, theirs = self._tokens(a), self._tokens(b)
+        yield self._exit(states := self._model.partway(ours, theirs))
+        yield (forward := same_odds(self._model.finished(states)))
+        yield (forward + same_odds(self._model.logits(theirs, ours))) / 2
 
     def signals(self, a: str, b: str, apart: float | None = None) -> Signals:
         """What is cheap to know. Empty for a pair that the model is not to be trusted with."""

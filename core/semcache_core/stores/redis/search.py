@@ -9,7 +9,7 @@ import redis
 from redisvl.exceptions import RedisSearchError
 from redisvl.index import SearchIndex
 from redisvl.query import VectorQuery
-from redisvl.query.filter import FilterExpression, Tag
+from redisvl.query.filter import Tag
 from redisvl.redis.utils import convert_bytes
 from redisvl.schema import IndexSchema
 
@@ -60,8 +60,8 @@ class Search:
             if len(own) >= count:
                 return _distances(own)
             self._crowded_until.put(partitions[0], time.monotonic() + _CROWDED_SECONDS)
-        among = Tag("partition") == list(partitions)
-        return _distances(self._search(node, _query(len(vector), count, among), vector))
+        query = _query(len(vector), count, filter_expression=Tag("partition") == list(partitions))
+        return _distances(self._search(node, query, vector))
 
     def _search(self, node: Any, query: VectorQuery, vector: Vector) -> list[dict[str, str]]:
         given = {query.VECTOR_PARAM: vector.tobytes()}
@@ -114,14 +114,15 @@ def index_names(node: Any) -> list[str] | None:
         return None if "unknown command" in str(error) else []  # a hosted one may hide the list
 
 
-def _query(dimensions: int, count: int, among: FilterExpression | None) -> VectorQuery:
-    query = VectorQuery(b"", vector_field(dimensions), ["partition"], among, num_results=count)
+def _query(dimensions: int, count: int, **options: object) -> VectorQuery:
+    query = VectorQuery(b"", vector_field(dimensions), num_results=count, **options)
     return query.sort_by(None)  # which Valkey's search lacked at first
 
 
 @lru_cache
 def _among_all(dimensions: int, count: int) -> VectorQuery:
-    return _query(dimensions, count, None)
+    """A server that enforces slots may not give the field, and then the filter is used."""
+    return _query(dimensions, count, return_fields=["partition"])
 
 
 def _distances(rows: list[dict[str, str]]) -> dict[str, float]:

@@ -264,10 +264,10 @@ class Matrix:
     def by_distance(self, vector: Vector) -> Iterator[tuple[int, int, float]]:
         """Rows with their ids, nearest first. Few are sorted unless more are asked for."""
         if self._centre is None or len(self) <= _EXACT_ROWS:
-            rows, distances = np.arange(len(self)), 1 - self._vectors[: len(self)] @ vector
+            rows, among = np.arange(len(self)), self._vectors[: len(self)]
         else:
-            rows = self._shortlist(vector)
-            distances = 1 - self._vectors[rows] @ vector
+            among = self._vectors[rows := self._shortlist(vector)]
+        distances = 1 - np.vecdot(among, vector)  # `@` would keep a thread spinning on every core
         order = np.argpartition(distances, min(_SORTED_FIRST, len(rows) - 1)) if len(rows) else rows
         for part in (order[:_SORTED_FIRST], order[_SORTED_FIRST:]):
             for place in part[np.argsort(distances[part])]:
