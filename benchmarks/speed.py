@@ -23,6 +23,7 @@ from stand_ins.redis_server import redis_with_search
 
 T = TypeVar("T")
 STORED, ASKED, CALLERS, STREAM = 10_000, 400, 64, 450
+TURN, SPIN_SECONDS = 40, 0.02  # PyTorch's threads keep a core busy for a moment after its turn
 CASES = REPEAT, SEEN, FAR, VERIFIED = (
     "A repeat that is new to the process",
     "A paraphrase seen before",
@@ -67,22 +68,27 @@ def case_of(result: Result) -> str | None:
 def race(
     name: str, cache: SemanticCache, peers: dict[str, Ask], asked: list[str], times: Times
 ) -> None:
-    """Every contender gets the questions that the default policy lets us look up."""
-    cases: list[tuple[str, str]] = []
+    """Every contender gets the questions that the default policy lets us look up.
+
+    They take turns of a few questions, so that a slow spell of the machine falls on all alike.
+    """
     for _ in ("new", "seen before"):
         paraphrases = []
-        for question in tqdm(asked, name, leave=False, disable=None):
-            result, milliseconds = timed(lambda text: cache.lookup(visible(text)), question)
-            if case := case_of(result):
-                times[name][case].append(milliseconds)
-                cases.append((question, case))
-            if result.outcome == "semantic":
-                paraphrases.append(question)
+        for start in tqdm(range(0, len(asked), TURN), name, leave=False, disable=None):
+            cases = []
+            for question in asked[start : start + TURN]:
+                result, milliseconds = timed(lambda text: cache.lookup(visible(text)), question)
+                if case := case_of(result):
+                    times[name][case].append(milliseconds)
+                    cases.append((question, case))
+                if result.outcome == "semantic":
+                    paraphrases.append(question)
+            cache.flush()
+            for peer, ask in peers.items():
+                for question, case in cases:
+                    times[peer][case].append(timed(ask, question)[1])
+            time.sleep(SPIN_SECONDS)
         asked = paraphrases
-        cache.flush()
-    for peer, ask in peers.items():
-        for question, case in tqdm(cases, peer, leave=False, disable=None):
-            times[peer][case].append(timed(ask, question)[1])
 
 
 def print_times(times: Times) -> None:

@@ -12,6 +12,7 @@ from semcache_core._runtime.vectors import distance, unit
 from semcache_core.matching.models.defaults import default_embedder
 from semcache_core.matching.models.encoders import Deberta, MiniLM
 from semcache_core.matching.models.files import DEBERTA, MINILM, TOKENIZER, VERIFIER_TUNING
+from semcache_core.matching.models.sameness import Sameness
 from semcache_core.matching.models.tokens import load_tokenizer, load_unigram
 
 REFERENCE = json.loads(Path(__file__).with_name("reference.json").read_bytes())
@@ -79,3 +80,19 @@ def test_texts_that_share_a_run_do_not_read_each_other():
     together = embed._run._run([embed._words([101, *embed._encode(q), 102]) for q in questions])
     for question, states in zip(questions, together, strict=True):
         assert distance(embed(question), unit(states.sum(axis=0))) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "runs"),
+    [
+        ("How do I mute a channel?", "How can I mute a channel?", 0),
+        ("How do I mute a channel?", "How much does a channel cost?", 0),
+        ("How do I mute a channel?", "A channel, how do I mute it?", 1),
+    ],
+)
+def test_the_upper_layers_run_only_where_the_lower_ones_may_be_wrong(a, b, runs):
+    verifier, finished = Sameness(DEBERTA.locate(), default_embedder(None)), []
+    upper = verifier._model.finished
+    verifier._model.finished = lambda states: finished.append(1) or upper(states)
+    assert (verifier(a, b) > Policy().confidence) == ("cost" not in b)
+    assert min(len(finished), 1) == runs

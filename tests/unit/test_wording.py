@@ -87,6 +87,7 @@ def test_differences_that_carry_meaning_are_kept(a, b):
         ("who is meant", "Where is my office?", "Where is your office?"),
         ("who is meant", "Who wrote his speech?", "Who wrote her speech?"),
         ("who does what to whom", "can a tenant sue a landlord", "can a landlord sue a tenant"),
+        ("who does what to whom", "the owner of the oldest car", "the oldest car owner"),
         ("who does what to whom", "trains from rome to milan", "how to get to rome from milan"),
     ],
 )

@@ -27,6 +27,7 @@ _QUOTED = re.compile(r"`([^`]+)`|\"([^\"]+)\"|(?<!\w)'([^']+)'(?!\w)")
 _NAME = re.compile(r"(?<![.?!:] )(?<!^)\b[A-Z][A-Za-z]*\b")
 _SEARCH_FILTER = re.compile(r"\b[a-z]+:\S+")  # may stand anywhere in a query
 _SENTENCE_END = re.compile(r"(?<=[.?!]) ")
+_OF_THE_MOST = re.compile(r"(\w+) of (?=((?:\w{2,}est|best|worst|(?:most|least) \w+) \w+))")
 _DIRECTIONS = {"from": "from", "to": "to", "into": "to", "than": "than"}
 
 
@@ -244,7 +245,16 @@ def _roles(a: _Question, b: _Question) -> bool:
         [known.UNITS.get(w, w) for w in _WORD.findall(text) if w not in known.ARTICLES]
         for text in (_SEARCH_FILTER.sub("", q.form.lower()) for q in (a, b))
     )
-    return any(_reversed_direction(*o) or _swapped(*o) for o in permutations([ours, theirs]))
+    kinds = _reversed_direction, _swapped, _other_superlative
+    return any(differs(*order) for order in permutations([ours, theirs]) for differs in kinds)
+
+
+def _other_superlative(a: list[str], b: list[str]) -> bool:
+    """Whether a has "the owner of the oldest car", where b has "the oldest car owner"."""
+    if "of" not in a:
+        return False
+    found, theirs = _OF_THE_MOST.findall(" ".join(a)), " ".join([*b, ""])
+    return any(f"{phrase} {noun} " in theirs for noun, phrase in found)
 
 
 def _reversed_direction(a: list[str], b: list[str]) -> bool:

@@ -20,8 +20,8 @@ from semcache_core.matching.wording import canonical, standardised, trim
 
 WEIGHTS = FITTED / "verifier.json"
 _MOST_TOKENS = 125
-# After each estimate, the log odds between which the next one is worth its time.
-_UNSETTLED = (-0.6, 3.4), (2.1, 2.8), (0.0, 0.0)
+_EARLY_NO, _EARLY_YES = -0.6, 3.3  # log odds, past which the upper layers are not run
+_CLEARLY_NOT, _CLEARLY_SO = 2.1, 2.8  # and past which the other order is not read
 _HIDDEN_VETO, _ONE_WORD_REPLACED = -1.7, -0.6  # log odds: traps that the model takes too lightly
 # Ranks among the model's 128,000 tokens, which are sorted by how often they are written.
 _COMMON, _RARE, _UNKNOWN = 15_000, 35_000, 200_000
@@ -52,9 +52,12 @@ class Sameness:
         weight = self._weights["log_odds"]
         rest = sum(self._weights[name] * value for name, value in signals.items())
         rest += self.doubt(a, b)
-        for estimate, (low, high) in zip(self.estimates(a, b), _UNSETTLED, strict=True):
-            if not low < (odds := rest + weight * estimate) < high:
-                break
+        estimates = (rest + weight * estimate for estimate in self.estimates(a, b))
+        odds = next(estimates)
+        # The lower layers see little of how words are composed.
+        if not (odds < _EARLY_NO or (odds > _EARLY_YES and _in_one_order(a, b))):
+            odds = next(estimates)
+            odds = next(estimates) if _CLEARLY_NOT < odds < _CLEARLY_SO else odds
         return 1 / (1 + math.exp(-odds))
 
     def as_meant(self, a: str, b: str) -> tuple[str, str]:
@@ -169,6 +172,12 @@ class Lexicon:
         two_dropped = len(typed) == len(word) - 2 > 5 and all(c in letters for c in ours)
         added_or_changed = bool(ours) and len(theirs) > 1 and ours[1:] in (theirs, theirs[1:])
         return dropped or (two_dropped and bool(ours)) or added_or_changed
+
+
+def _in_one_order(a: str, b: str) -> bool:
+    """Whether the words of substance that both have come in the same order."""
+    ours, theirs = ([s for w in _WORD.findall(text.lower()) for s in stems([w])] for text in (a, b))
+    return [s for s in ours if s in theirs] == [s for s in theirs if s in ours]
 
 
 def _own_words(text: str, other: str) -> set[str]:
