@@ -84,7 +84,7 @@ def around(
     if request.continuation or not question.strip() or prompt == question:
         return request
     # A document may quote the question, so each filling is blanked before it is looked for.
-    template = _blanked(prompt, [filling for filling in fillings if filling not in question])
+    template = _blanked(prompt, [part for part in fillings if part and part not in question])
     gaps = template.split(question)
     if len(gaps) == 1:
         return request

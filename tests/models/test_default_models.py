@@ -96,3 +96,10 @@ def test_the_upper_layers_run_only_where_the_lower_ones_may_be_wrong(a, b, runs)
     verifier._model.finished = lambda states: finished.append(1) or upper(states)
     assert (verifier(a, b) > Policy().confidence) == ("cost" not in b)
     assert min(len(finished), 1) == runs
+
+
+@pytest.mark.parametrize("name", ["lseek", "lround"])
+def test_a_doubled_first_letter_may_be_another_name(make, name):
+    cache = make(policy=Policy.unscreened())
+    cache.store(f"What does the {name} function return?", "A long.")
+    assert not cache.lookup(f"What does the l{name} function return?").hit

@@ -33,12 +33,20 @@ class Batcher(ForkSafe, Generic[T, R]):
         mine: Future[R] = Future()
         with self._changed:
             self._waiting[mine] = item
-            self._changed.wait_for(lambda: mine not in self._waiting or self._running < self._cores)
-            batch = self._batch_with(mine) if mine in self._waiting else {}
-            self._running += bool(batch)
+            try:
+                self._changed.wait_for(lambda: mine not in self._waiting or self._next() is mine)
+                batch = self._batch_with(mine) if mine in self._waiting else {}
+                self._running += bool(batch)
+            finally:
+                self._waiting.pop(mine, None)  # or an interrupted caller would hold up the rest
+                self._changed.notify_all()
         if batch:
             self._finish(batch)
         return mine.result()
+
+    def _next(self) -> Future[R] | None:
+        """The oldest, or a thread that comes straight back would keep the core."""
+        return next(iter(self._waiting)) if self._running < self._cores else None
 
     def _batch_with(self, first: Future[R]) -> dict[Future[R], T]:
         batch = {first: self._waiting.pop(first)}

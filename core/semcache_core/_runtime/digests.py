@@ -40,10 +40,11 @@ def long_digest(*values: object) -> str:
     Writing a text as JSON takes several times as long as hashing it as it is. So the result is
     remembered under the hashes of the texts, which are not kept themselves.
     """
+    # Each value is read only once, since another thread may change it.
+    values = tuple([value.copy() if type(value) is list else value for value in values])
     texts = list(map(_texts, values))
     if sum(map(len, chain.from_iterable(texts))) < _LONG:
         return digest(*values)
-    # Any other value is read only once, since another thread may change it.
     parts = [
         [type(value) is str, *map(_hashed, own)] if own else _encode(value)
         for value, own in zip(values, texts, strict=True)

@@ -2,10 +2,11 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import pairwise, permutations, takewhile
+from itertools import pairwise, takewhile
 
 from semcache_core.matching import vocabulary as known
 from semcache_core.matching.wording import canonical, standardised
@@ -27,7 +28,9 @@ _QUOTED = re.compile(r"`([^`]+)`|\"([^\"]+)\"|(?<!\w)'([^']+)'(?!\w)")
 _NAME = re.compile(r"(?<![.?!:] )(?<!^)\b[A-Z][A-Za-z]*\b")
 _SEARCH_FILTER = re.compile(r"\b[a-z]+:\S+")  # may stand anywhere in a query
 _SENTENCE_END = re.compile(r"(?<=[.?!]) ")
-_OF_THE_MOST = re.compile(r"(\w+) of (?=((?:\w{2,}est|best|worst|(?:most|least) \w+) \w+))")
+_NO_SUPERLATIVE = "(?:re)?quest|interest|forest|guest|manifest|harvest|contest|protest|digest"
+_SUPERLATIVE = rf"(?!{_NO_SUPERLATIVE})\w{{2,}}est|best|worst|(?:most|least) \w+"
+_OF_THE_MOST = re.compile(rf"\b(\w+) of (?=((?:{_SUPERLATIVE}) \w+))")
 _DIRECTIONS = {"from": "from", "to": "to", "into": "to", "than": "than"}
 
 
@@ -162,11 +165,9 @@ def _negation(a: _Question, b: _Question) -> bool:
 
 
 def _opposites(a: _Question, b: _Question) -> bool:
-    ours, theirs = (
-        {word for word in x if x.count(word) > y.count(word)}
-        for x, y in permutations([a.words, b.words])
-    )
-    return any(y & _opposites_of(word) for x, y in permutations([ours, theirs]) for word in x)
+    counts = Counter(a.words), Counter(b.words)
+    ours, theirs = set(counts[0] - counts[1]), set(counts[1] - counts[0])
+    return any(y & _opposites_of(word) for x, y in [(ours, theirs), (theirs, ours)] for word in x)
 
 
 @lru_cache(8192)
@@ -246,7 +247,7 @@ def _roles(a: _Question, b: _Question) -> bool:
         for text in (_SEARCH_FILTER.sub("", q.form.lower()) for q in (a, b))
     )
     kinds = _reversed_direction, _swapped, _other_superlative
-    return any(differs(*order) for order in permutations([ours, theirs]) for differs in kinds)
+    return any(differs(ours, theirs) or differs(theirs, ours) for differs in kinds)
 
 
 def _other_superlative(a: list[str], b: list[str]) -> bool:

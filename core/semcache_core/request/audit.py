@@ -18,7 +18,7 @@ from semcache_core._runtime.steps import Steps, arun, current_task, run
 from semcache_core._runtime.workers import Deadline, WorkerPool, enter_cache
 from semcache_core.error_budget import ErrorBudget, Outcome
 from semcache_core.matching.models.agreement import AGREE, CERTAIN, DIFFER
-from semcache_core.matching.models.defaults import default_judge
+from semcache_core.matching.models.defaults import default_judge, return_freed_memory
 from semcache_core.matching.verifiers import LLMJudge
 from semcache_core.options import Options
 from semcache_core.policy import spoken
@@ -194,6 +194,8 @@ class Audits(ForkSafe):
             if score <= CERTAIN:  # a false alarm would cost hits for a year
                 writes.insert(0, Write(block_record(hit.match, self._options.clock())))
             self._store.write(writes)
+        if local and len(self._futures) <= 1:  # the last for now; answers are long texts
+            return_freed_memory()
 
     def _sampled(self, lookup: Lookup) -> Steps[bool]:
         hit, decision, share = lookup.result, lookup.found.decision, self._options.audit_rate

@@ -3,7 +3,6 @@
 import ctypes
 import sys
 import threading
-import time
 import warnings
 from collections.abc import Callable
 from functools import cache, lru_cache
@@ -23,8 +22,7 @@ from semcache_core.types import SetupError
 
 T = TypeVar("T")
 FAR = 0.45
-_TEXTS_IN_A_RUN = 6  # each needs a thread, which waits for the batch that it is in
-_TRIM_SECONDS = 5
+_TEXTS_IN_A_RUN = 4  # each needs a thread, which waits for the batch that it is in
 _loading = threading.RLock()
 at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
 
@@ -41,7 +39,6 @@ def default_verifier(folder: Path | None) -> Verifier | None:
 
 def default_judge(folder: Path | None) -> Agreement | None:
     """Loaded when two answers that are not identical are first compared."""
-    _return_freed_memory_once_in(int(time.monotonic() // _TRIM_SECONDS))  # it reads long texts
     with _loading:
         return _loaded(_judge, folder, DEBERTA.repo) if default_verifier(folder) else None
 
@@ -94,15 +91,10 @@ def _loaded(load: Callable[[Path | None], T], folder: Path | None, name: str) ->
         )
         return None
     finally:
-        _return_freed_memory()
+        return_freed_memory()
 
 
-@lru_cache(1)
-def _return_freed_memory_once_in(period: int) -> None:
-    _return_freed_memory()
-
-
-def _return_freed_memory() -> None:
+def return_freed_memory() -> None:
     """Preparing weights, and running models in threads, frees much that glibc would keep."""
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)

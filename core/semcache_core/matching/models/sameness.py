@@ -65,7 +65,7 @@ class Sameness:
         return self._lexicon.respelled(a, b), self._lexicon.respelled(b, a)
 
     def estimates(self, a: str, b: str) -> Iterator[float]:
-        """Ever better log odds: from the lower layers, from all of it, and from both orders."""
+        """Ever better log odds: from the lower layers, from all of them, and from both orders."""
         ours, theirs = self._tokens(a), self._tokens(b)
         yield self._exit(states := self._model.partway(ours, theirs))
         yield (forward := same_odds(self._model.finished(states)))
@@ -157,9 +157,9 @@ class Lexicon:
         same = _shared_start(typed, word)
         ours, theirs = typed[same:], word[same:]
         swapped = ours == theirs[1::-1] + theirs[2:]
-        doubled = ours == word[same - 1 : same] + theirs
+        doubled = same > 1 and ours == word[same - 1] + theirs  # "llround" is not "lround"
         if rank == _UNKNOWN:  # both are jargon, so only the first in order counts as mistyped
-            return len(word) > 4 and (doubled or (swapped and typed < word))
+            return len(word) > 5 and (doubled or (swapped and typed < word))
         if swapped or doubled:
             return typed_rank >= min(3 * rank, _UNKNOWN)
         if typed_rank < 3 * rank:

@@ -56,9 +56,9 @@ class Search:
         # ten times as long. If enough of the nearest of all are in it, they are its nearest too.
         if (self._crowded_until.get(partitions[0]) or 0) < time.monotonic():
             rows = self._search(node, _among_all(len(vector), _SPARE + count), vector)
-            own = [row for row in rows if row.get("partition") in partitions]
+            own = _distances([row for row in rows if row.get("partition") in partitions])
             if len(own) >= count:
-                return _distances(own)
+                return own
             self._crowded_until.put(partitions[0], time.monotonic() + _CROWDED_SECONDS)
         query = _query(len(vector), count, filter_expression=Tag("partition") == list(partitions))
         return _distances(self._search(node, query, vector))
