@@ -9,7 +9,7 @@ from semcache_core.policy.reading import Reader
 from tests.helpers import PARAPHRASE, QUESTION
 from tests.unit.test_policy import reuse
 
-REPORT, SAME_REPORT = "My invoices won't open", "My invoices do not open"
+REPORT, SAME_REPORT = "My invoices won't open", "I can't open my invoices"
 OWN = "They are locked because your March payment bounced."
 COLD = {"temperature": 0}
 
