@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from uuid import uuid4
 
 import pytest
@@ -33,14 +34,36 @@ def test_calls_that_hang_for_good_do_not_keep_an_embedder_from_recovering(make, 
     end.set()
 
 
-async def test_overload_is_shed_and_not_queued(make):
-    cache = make(policy=Policy.unscreened(), timeout=0.1)
-    for word in range(30):
-        await cache.astore(f"What does the word {'ab' * word} mean?", "Nothing.")
-    questions = (f"{QUESTION} {n:b}" for n in range(2000))
-    results = await asyncio.gather(*map(cache.alookup, questions))
-    assert sum("overloaded" in result.reason for result in results) > 100
-    recovers(cache)
+@pytest.fixture
+def gated_embedder():
+    """It takes 50 ms, and does not start while its gate is cleared."""
+    gate = threading.Event()
+    gate.set()
+    yield lambda text: (gate.wait() and time.sleep(0.05)) or [1.0, 0.0], gate
+    gate.set()
+
+
+async def test_overload_is_shed_and_not_queued(make, on_file, gated_embedder):
+    embedder, gate = gated_embedder
+    cache = make(**on_file, embedder=embedder, policy=Policy.unscreened(), timeout=1)
+    for n in range(30):  # which shows how long it takes
+        await cache.alookup(f"What is error {n}?")
+    gate.clear()
+    results = await asyncio.gather(*(cache.alookup(f"{QUESTION} {n}") for n in range(1000)))
+    assert sum(result.reason == "the embedder is overloaded" for result in results) > 500
+    gate.set()
+    eventually(lambda: "nothing is stored" in cache.lookup(QUESTION).reason)
+
+
+async def test_a_stalled_event_loop_is_not_held_against_a_resource(make, on_file, gated_embedder):
+    embedder, gate = gated_embedder
+    cache = make(**on_file, embedder=embedder, policy=Policy.unscreened(), timeout=0.5)
+    gate.clear()
+    lookups = asyncio.gather(*(cache.alookup(f"{QUESTION} {n}") for n in range(5)))
+    asyncio.get_running_loop().call_soon(time.sleep, 1.1)
+    assert {result.reason for result in await lookups} == {"the embedder timed out"}
+    gate.set()
+    assert "left alone" not in (await cache.alookup(QUESTION)).reason
 
 
 @pytest.fixture

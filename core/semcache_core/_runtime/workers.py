@@ -96,10 +96,8 @@ class WorkerPool(ForkSafe):
         """A resource that has finished other jobs meanwhile is only busy."""
         return Busy if self.local_model or self._last_success > since else Fault
 
-    def give_up_on(self, future: Future[Any], submitted: float, *, blame: bool) -> None:
+    def give_up_on(self, future: Future[Any]) -> None:
         """Let another thread stand in for one that may have hung."""
-        if blame and self.lateness(submitted) is not Busy:
-            self.breaker.failed()
         if len(self._hung) < _MOST_HUNG:
             self._hung.add(future)
             future.add_done_callback(self._hung.discard)
@@ -156,9 +154,8 @@ class Deadline:
         try:
             if not (yield from wait(future, self._left)):
                 if future.cancel() or not pool.local_model:
-                    had_its_chance, self._left = self._left > self.whole / 3, 0
-                    pool.give_up_on(future, submitted, blame=had_its_chance)
-                    raise pool.lateness(submitted)(f"the {pool.name} timed out")
+                    pool.give_up_on(future)
+                    raise self._run_out(pool, submitted)
                 yield from wait(future, None)
         finally:
             future.cancel()
@@ -192,3 +189,13 @@ class Deadline:
         done = yield from wait(future, max(self._left, 0) * share)
         self._left -= time.monotonic() - started
         return done
+
+    def _run_out(self, pool: WorkerPool, submitted: float) -> Fault:
+        """End the time, and count a failure if the resource is to blame."""
+        given, self._left = self._left, 0
+        # A wait that overran shows that the process stalled, as in a burst on its event loop.
+        stalled = time.monotonic() - submitted > 2 * given
+        lateness = Busy if stalled else pool.lateness(submitted)
+        if lateness is not Busy and given > self.whole / 3:
+            pool.breaker.failed()
+        return lateness(f"the {pool.name} timed out")
