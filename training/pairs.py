@@ -84,7 +84,8 @@ def unlabelled_pairs(data: Path, embed: Embed, rng: random.Random) -> list[Pair]
     asked += [row["rewrite"] for row in datasets.people(data, "turns")]
     asked += [text for pair in datasets.ambigqa_traps(data, fitted=True) for text in pair[:2]]
     # One wording of each family, so that its neighbours are of other families.
-    written = [[rng.choice(rng.choice(f)) for f in families(tuning=True)] for _ in range(5)]
+    ours = families(tuning=True)
+    written = [[rng.choice(rng.choice(family)) for family in ours] for _ in range(5)]
     scopes = [[Labelled(t, t) for t in sorted({*texts})] for texts in (messages, asked, *written)]
     found = [
         pair

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from safetensors.numpy import load_file, save_file
 
-from semcache_core.matching.models.encoders import MiniLM
+from semcache_core.matching.models.encoders import EarlyExit, MiniLM
 from semcache_core.matching.models.files import MINILM, VERIFIER_TUNING
 from training.distillation import Student, odds_of, trained_teacher
 from training.pairs import peoples_pairs, unlabelled_pairs, written_pairs
@@ -34,8 +34,8 @@ def main() -> None:
     student = Student(start, odds_of(teacher, written + unlabelled, rng), unlabelled)
     steps = batches(written + unlabelled + peoples, BATCH, rng)
     end = tuned(student, steps, LEARNING_RATE, student.losses)
-    kept = {name: weight for name, weight in start.items() if not name.startswith("exit.")}
-    save_file(end | {n: (1 - KEPT) * end[n] + KEPT * kept[n] for n in kept}, VERIFIER_TUNING)
+    kept = start.keys() - EarlyExit.prepared(start).keys()
+    save_file(end | {n: (1 - KEPT) * end[n] + KEPT * start[n] for n in kept}, VERIFIER_TUNING)
 
 
 if __name__ == "__main__":

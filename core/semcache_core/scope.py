@@ -53,7 +53,7 @@ def scope(**names: object) -> Block:
     return _Scope("names", checked(names))
 
 
-def current_names() -> Names:
+def current_names() -> dict[str, Value | list[Value]]:
     return bound("names", strays=True)
 
 
@@ -128,7 +128,7 @@ class ScopeGuard:
                     f"{min(varied)} was left bound by a paused generator",
                     "Do not yield inside a scope(), or make the call inside that generator.",
                 )
-        return dict(current_names())
+        return current_names()
 
 
 def _add(names: dict[str, Value | list[Value]], given: Names, labels: Collection[str]) -> None:

@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise, takewhile
+from typing import TypeVar
 
 from semcache_core.matching import vocabulary as known
-from semcache_core.matching.wording import canonical, standardised
+from semcache_core.matching.wording import SENTENCE_END, canonical, standardised
 
+T = TypeVar("T")
 _NUMBER = r"(?:(?<![\w)])-)?(?:\d+(?:[.,:/]\d+)*|(?<!\w)\.\d+)"
 _WORD = re.compile(rf"{_NUMBER}|°[cf]\b|[^\W\d_]+|[%$£€¥₹]")
 _IDENTIFIER = re.compile(
@@ -27,10 +29,10 @@ _SYMBOL = re.compile(
 _QUOTED = re.compile(r"`([^`]+)`|\"([^\"]+)\"|(?<!\w)'([^']+)'(?!\w)")
 _NAME = re.compile(r"(?<![.?!:] )(?<!^)\b[A-Z][A-Za-z]*\b")
 _SEARCH_FILTER = re.compile(r"\b[a-z]+:\S+")  # may stand anywhere in a query
-_SENTENCE_END = re.compile(r"(?<=[.?!]) ")
 _NO_SUPERLATIVE = "(?:re)?quest|interest|forest|guest|manifest|harvest|contest|protest|digest"
 _SUPERLATIVE = rf"(?!{_NO_SUPERLATIVE})\w{{2,}}est|best|worst|(?:most|least) \w+"
 _OF_THE_MOST = re.compile(rf"\b(\w+) of (?=((?:{_SUPERLATIVE}) \w+))")
+_NO_CONTENT = known.FUNCTION_WORDS | known.NEGATIONS
 _DIRECTIONS = {"from": "from", "to": "to", "into": "to", "than": "than"}
 
 
@@ -41,9 +43,6 @@ class _Question:
     words: tuple[str, ...]
     names: frozenset[str]
     number_places: tuple[int, ...]  # among the words
-
-
-_Guard = Callable[[_Question, _Question], bool]
 
 
 def veto(a: str, b: str) -> str | None:
@@ -57,10 +56,9 @@ def _difference(a: str, b: str) -> str | None:
     return next((kind for kind, differs in _GUARDS.items() if differs(first, second)), None)
 
 
-def stems(words: Sequence[str]) -> set[str]:
+def stems(words: Sequence[str]) -> list[str]:
     """Roughly, and only of the words that say what a question is about."""
-    content = set(words) - known.FUNCTION_WORDS - known.NEGATIONS
-    return {word.removesuffix("s")[:4] for word in content}
+    return [word.removesuffix("s")[:4] for word in words if word not in _NO_CONTENT]
 
 
 @lru_cache(1024)
@@ -156,18 +154,18 @@ def _negation(a: _Question, b: _Question) -> bool:
     if not negations(a.words):
         return False
     # A sentence of background that b lacks is for the verifier to weigh.
-    ours, theirs = (_SENTENCE_END.split(q.form) for q in (a, b))
+    ours, theirs = (SENTENCE_END.split(q.form) for q in (a, b))
     sentences = map(_words, ours) if len(ours) > len(theirs) else [a.words]
     return any(
-        negations(words) > negations(b.words) and stems(b.words) <= stems(words)
+        negations(words) > negations(b.words) and {*stems(b.words)} <= {*stems(words)}
         for words in sentences
     )
 
 
 def _opposites(a: _Question, b: _Question) -> bool:
-    counts = Counter(a.words), Counter(b.words)
-    ours, theirs = set(counts[0] - counts[1]), set(counts[1] - counts[0])
-    return any(y & _opposites_of(word) for x, y in [(ours, theirs), (theirs, ours)] for word in x)
+    ours, theirs = Counter(a.words), Counter(b.words)
+    only_theirs = set(theirs - ours)
+    return any(only_theirs & _opposites_of(word) for word in ours - theirs)
 
 
 @lru_cache(8192)
@@ -247,7 +245,7 @@ def _roles(a: _Question, b: _Question) -> bool:
         for text in (_SEARCH_FILTER.sub("", q.form.lower()) for q in (a, b))
     )
     kinds = _reversed_direction, _swapped, _other_superlative
-    return any(differs(ours, theirs) or differs(theirs, ours) for differs in kinds)
+    return any(_either_way(differs)(ours, theirs) for differs in kinds)
 
 
 def _other_superlative(a: list[str], b: list[str]) -> bool:
@@ -278,11 +276,11 @@ def _swapped(a: list[str], b: list[str]) -> bool:
     )
 
 
-def _either_way(differs: _Guard) -> _Guard:
+def _either_way(differs: Callable[[T, T], bool]) -> Callable[[T, T], bool]:
     return lambda a, b: differs(a, b) or differs(b, a)
 
 
-_GUARDS: dict[str, _Guard] = {
+_GUARDS: dict[str, Callable[[_Question, _Question], bool]] = {
     "numbers": _numbers,
     "limits": _bounds,
     "units": _units,
@@ -291,7 +289,7 @@ _GUARDS: dict[str, _Guard] = {
     "identifiers": _either_way(_identifiers),
     "letter case": _either_way(_letter_case),
     "negation": _either_way(_negation),
-    "opposite words": _opposites,
+    "opposite words": _either_way(_opposites),
     "names": _either_way(_entities),
     "who is meant": _persons,
     "who does what to whom": _roles,

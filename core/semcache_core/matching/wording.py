@@ -47,6 +47,7 @@ _TWO_MEANINGS = frozenset(
 _CASELESS = FUNCTION_WORDS - {"a", "m", "s", "d"}
 _COUNT = rf"(?:\d+|{'|'.join(NUMBERS)})"
 _CLOCK = rf"\b({_COUNT})(?::00| o'?clock)? ?"
+SENTENCE_END = re.compile(r"(?<=[.?!]) ")
 _INTRODUCTION = re.compile(
     r"(?:^|(?<=[.!?]) |,? and |, )[Mm]y (?:full )?name is(?: [A-Z][a-z-]+){1,3}(?:[,.]| and\b|$)"
 )
@@ -107,6 +108,15 @@ def without_introduction(question: str, stored: str) -> str:
     rest, found = _INTRODUCTION.subn(" ", trim(question))
     idle = found and not (_ABOUT_THE_NAME.search(rest) or _INTRODUCTION.search(trim(stored)))
     return (rest.strip() if idle else "") or question
+
+
+def without_aside(question: str) -> str | None:
+    """Without the remark that it opens with, or else ends with. One with a figure is kept."""
+    sentences = SENTENCE_END.split(trim(question))
+    aside = sentences.pop(-1 if sentences[0].endswith("?") else 0)
+    if not sentences or aside.endswith("?") or any(map(str.isdigit, aside)):
+        return None
+    return " ".join(sentences)
 
 
 def _case_matters(word: str, first: bool) -> bool:

@@ -34,7 +34,7 @@ class MiniLM:
     def __init__(self, folder: Path) -> None:
         self.name = f"all-MiniLM-L6-v2@{fingerprint(folder / CHECKPOINT)}"
         self._encode = load_tokenizer(folder / TOKENIZER)
-        self._run = _batched(self.GRAPH, self.prepared(folder))
+        self._run = _batched(self.GRAPH, self.prepared(folder), by_token=True)
         self._words = _Words(folder, "embeddings.word_embeddings.weight")
 
     def __call__(self, text: str) -> Vector:
@@ -73,7 +73,8 @@ class Deberta:
     _START, _END = 1, 2
 
     def __init__(self, folder: Path, tuning: Mapping[str, Vector]) -> None:
-        self._lower, self._upper = map(_batched, self.GRAPHS, self.prepared(folder, tuning))
+        lower, upper = zip(self.GRAPHS, self.prepared(folder, tuning), strict=True)
+        self._lower, self._upper = _batched(*lower, by_token=True), _batched(*upper, by_token=False)
         self.tokens = load_unigram(folder / TOKENIZER)  # typed text never gives a marker
         self._words = _Words(folder, "deberta.embeddings.word_embeddings.weight")
 
@@ -146,10 +147,9 @@ def same_odds(logits: Vector) -> float:
     return float(logits[1] - np.logaddexp(logits[0], logits[2]))
 
 
-def _batched(graph: Path, weights: Weights) -> Batcher[Vector, Vector]:
+def _batched(graph: Path, weights: Weights, *, by_token: bool) -> Batcher[Vector, Vector]:
     """A graph reads texts end to end, with no padding. It answers for each token, or each text."""
     session = _load_session(graph, weights)
-    by_token = session.get_outputs()[0].name == "new_states"
 
     def run(texts: list[Vector]) -> Sequence[Vector]:
         lengths = list(map(len, texts))
