@@ -68,7 +68,7 @@ def written_pairs(rng: random.Random) -> list[Pair]:
     # Near-identity must not be learned as a trap, so half of these start from a question itself.
     short = [pair for pair in pairs if len(pair.a + pair.b) < 130]
     bases = ours + [Pair(p.a, p.a, True) for p in _some(short, len(ours) // 3, rng)]
-    pairs += [variants.with_background(pair, rng) for pair in _some(bases, 7000, rng)]
+    pairs += [variants.with_background(pair, rng) for pair in _some(bases, 10_000, rng)]
     pairs += [p._replace(b=variants.with_a_slip(p.b, rng)) for p in _some(bases, 3000, rng)]
     pairs += _some([q for p in ours if (q := variants.with_another_owner(p.a, rng))], 400, rng)
     named = [pair for pair in pairs if pair.same and variants.names_in(pair.b)]

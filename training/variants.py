@@ -2,6 +2,7 @@
 
 import random
 import re
+import string
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -100,14 +101,16 @@ def with_background(pair: Pair, rng: random.Random) -> Pair:
 
 
 def with_a_slip(text: str, rng: random.Random) -> str:
-    """The question with a letter dropped, doubled or swapped, or without its articles."""
+    """The question with a letter dropped, doubled, swapped or replaced, or without its articles."""
     words = text.split()
     places = [i for i, word in enumerate(words) if len(word) > 3 and word.isalpha()]
     if not places or rng.random() < 0.25:
         return " ".join(word for word in words if word not in ("a", "an", "the"))
     word = words[place := rng.choice(places)]
     cut = rng.randrange(1, len(word) - 1)
-    slip = rng.choice([word[cut + 1], word[cut] * 2 + word[cut + 1], word[cut + 1] + word[cut]])
+    this, following = word[cut : cut + 2]
+    other = rng.choice(string.ascii_lowercase)
+    slip = rng.choice([following, this * 2 + following, following + this, other + following])
     words[place] = word[:cut] + slip + word[cut + 2 :]
     return " ".join(words)
 
