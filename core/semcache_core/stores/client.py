@@ -20,6 +20,7 @@ from semcache_core.types import Fault
 
 _MOST_WRITES, _MOST_BYTES, _BATCH = 2000, 64 << 20, 200
 _PATIENCE_SECONDS = 30
+_LINGER_SECONDS = 0.1  # for the next write, which would otherwise have to start a thread
 _STUCK_SECONDS = 2  # a write that takes longer is not waited for by readers
 _LAPSE_SECONDS, _RENEWAL_SECONDS = 3.0, 0.5
 _FIRST_POLL, _LONGEST_POLL = 0.01, 0.1
@@ -114,7 +115,7 @@ class WriteQueue(ForkSafe):
         super().__init__()
 
     def _reset(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = threading.Condition()
         self._waiting: deque[tuple[Write, Future[bool]]] = deque()
         self._bytes = 0
         self._draining = False
@@ -136,6 +137,7 @@ class WriteQueue(ForkSafe):
             self._bytes += len(write.record.body)
             self._last = [future]
             _pending.update(dict.fromkeys(_names(write), (future, time.monotonic())))
+            self._lock.notify()
         return future
 
     def flush(self) -> None:
@@ -164,6 +166,7 @@ class WriteQueue(ForkSafe):
 
     def _take(self, count: int) -> list[tuple[Write, Future[bool]]]:
         with self._lock:
+            self._lock.wait_for(lambda: self._waiting, _LINGER_SECONDS)
             batch = [self._waiting.popleft() for _ in range(min(count, len(self._waiting)))]
             self._bytes -= sum(len(write.record.body) for write, _ in batch)
             self._draining = bool(batch)
