@@ -141,7 +141,7 @@ def mistyped(text: str, rng: random.Random) -> str:
     return text[:place] + rng.choice(slips) + text[place + 2 :]
 
 
-def on_retyping(pairs: list[Pair], cache: Contender) -> Iterator[list[str]]:
+def on_retyping(pairs: list[Pair], cache: Contender) -> dict[str, str]:
     """The paraphrases that are served, once more as people would type them."""
     rng, lead_ins = random.Random(0), datasets.written_labels(datasets.HELD_OUT / "lead-ins.tsv")
 
@@ -155,9 +155,11 @@ def on_retyping(pairs: list[Pair], cache: Contender) -> Iterator[list[str]]:
         "a lead-in that states a condition": partial(led_in, "condition"),
     }
     served = [pair for pair in pairs if pair.same and is_served(pair, cache)]
-    for name, change in changes.items():
-        still = [is_served(pair._replace(b=change(pair.b)), cache) for pair in served]
-        yield [f"{name} ({len(served)})", share(still)]
+    return {
+        name: f"{share([is_served(p._replace(b=change(p.b)), cache) for p in served])} "
+        f"of {len(served)}"
+        for name, change in changes.items()
+    }
 
 
 def on_follow_ups(rows: list[dict[str, Any]], key: str) -> str:
@@ -233,9 +235,15 @@ def print_streams(data: Path) -> None:
 
 def print_retyping(data: Path) -> None:
     cache, sets = Ours(Policy.unscreened()), pair_sets(data)
-    print_head("A served paraphrase, with", "Still served")
-    for row in on_retyping(sets["redis-sample-pairs"] + sets["COVID pairs"], cache):
-        print_row(row)
+    columns = {
+        "Redis and COVID pairs": on_retyping(
+            sets["redis-sample-pairs"] + sets["COVID pairs"], cache
+        ),
+        "Medical pairs": on_retyping(datasets.medical_pairs(data), cache),
+    }
+    print_head("A served paraphrase is still served with", *columns)
+    for change in columns["Medical pairs"]:
+        print_row([change, *(column[change] for column in columns.values())])
     print_head("Traps served", "As written", "In lower case")
     for name in ("redis-sample-pairs", "ambigqa-traps"):
         traps = [pair for pair in sets[name] if not pair.same]

@@ -74,6 +74,7 @@ def written_pairs(rng: random.Random) -> list[Pair]:
     named = [pair for pair in pairs if pair.same and variants.names_in(pair.b)]
     names = sorted({name for pair in named for name in variants.names_in(pair.b)})
     pairs += [variants.with_another_name(pair, names, rng) for pair in _some(named, 2000, rng)]
+    pairs += [variants.with_an_occasion(pair, rng) for pair in _some(bases, 4000, rng)]
     return _as_read(pairs)
 
 

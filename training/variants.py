@@ -4,7 +4,7 @@ import random
 import re
 import string
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from benchmarks.datasets import Pair
@@ -79,12 +79,7 @@ def about_a_task(task: str, rng: random.Random) -> Family:
 
 def with_background(pair: Pair, rng: random.Random) -> Pair:
     """An idle sentence changes nothing. A condition does, unless both questions state it."""
-
-    def add(sentence: str, question: str) -> str:
-        if sentence.endswith(".") and rng.random() < 0.2:
-            return f"{question.rstrip('?.')}? {sentence}"
-        return f"{sentence} {question}"
-
+    add = partial(_with_remark, rng=rng)
     idle, other_idle = rng.sample(_lines("idle"), 2)
     condition, other_condition = rng.sample(_lines("conditions"), 2)
     a, b, same = pair
@@ -98,6 +93,24 @@ def with_background(pair: Pair, rng: random.Random) -> Pair:
         choices[Pair(a, add(condition, b), False)] = 7
         choices[Pair(add(rng.choice([idle, other_condition]), a), add(condition, b), False)] = 2
     return rng.choices(list(choices), list(choices.values()))[0]
+
+
+def with_an_occasion(pair: Pair, rng: random.Random) -> Pair:
+    """What the asker is doing gives an open question its subject, and is idle beside any other."""
+    occasion, *questions = rng.choice(_lines("occasions")).split(" | ")
+    question = rng.choice(questions)
+    choices = {
+        Pair(question, _with_remark(occasion, question, rng), False): 5,
+        Pair(question, _with_remark(rng.choice(_lines("idle")), question, rng), True): 2,
+        pair._replace(b=_with_remark(occasion, pair.b, rng)): 3,
+    }
+    return rng.choices(list(choices), list(choices.values()))[0]
+
+
+def _with_remark(remark: str, question: str, rng: random.Random) -> str:
+    if remark.endswith(".") and rng.random() < 0.2:
+        return f"{question.rstrip('?.')}? {remark}"
+    return f"{remark} {question}"
 
 
 def with_a_slip(text: str, rng: random.Random) -> str:

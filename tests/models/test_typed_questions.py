@@ -49,6 +49,7 @@ def test_a_question_is_recognised_however_it_is_typed(served, stored, asked):
         ("How do I print an invoice?", "I only have a guest login. How do I print an invoice?"),
         ("How do I sign in?", "I don't have my security key. How do I sign in?"),
         ("My name is Ida Berg. What are my initials?", "My name is Tom Fry. What are my initials?"),
+        ("Is the museum open?", "I was thinking of Sunday. Is the museum open?"),
         ("how do i deploy a next app", "how do i deploy a nuxt app"),
         ("What is an alkane?", "What is an alkyne?"),
         ("uses of cefotaxime", "uses of cefotetan"),

@@ -80,8 +80,9 @@ class Matcher:
         return candidates
 
     def without_small_talk(self, question: str, deadline: Deadline) -> Steps[str | None]:
-        """The bare question, if it comes with a remark that the verifier finds idle."""
-        if not (self.verifier.adds_nothing and (bare := without_aside(question))):
+        """The bare question, if it comes with a remark that guards and verifier find idle."""
+        bare = without_aside(question)
+        if not (self.verifier.adds_nothing and bare) or veto(bare, question):
             return None
         check = partial(self.verifier.adds_nothing, bare, trim(question))
         return bare if (yield from deadline.spend(self.verifier.pool, check)) else None

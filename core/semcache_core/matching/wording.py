@@ -111,12 +111,10 @@ def without_introduction(question: str, stored: str) -> str:
 
 
 def without_aside(question: str) -> str | None:
-    """Without the remark that it opens with, or else ends with. One with a figure is kept."""
+    """Without the remark that it opens with, or else ends with."""
     sentences = SENTENCE_END.split(trim(question))
     aside = sentences.pop(-1 if sentences[0].endswith("?") else 0)
-    if not sentences or aside.endswith("?") or any(map(str.isdigit, aside)):
-        return None
-    return " ".join(sentences)
+    return " ".join(sentences) if sentences and not aside.endswith("?") else None
 
 
 def _case_matters(word: str, first: bool) -> bool:
