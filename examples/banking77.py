@@ -60,10 +60,11 @@ def main() -> None:
     random.Random(0).shuffle(rows)
     rows = rows[: arguments.limit]
     policy = Policy.unscreened() if arguments.unscreened else Policy()
-    send("embedded", SemCache(":memory:", policy=policy), rows)
+    send("embedded", SemCache(":memory:", policy=policy, timeout=30), rows)
     try:
         with redis_with_search() as url:
-            send("Redis", SemCache(url, policy=policy, namespace=f"example-{uuid4().hex}"), rows)
+            namespace = f"example-{uuid4().hex}"
+            send("Redis", SemCache(url, policy=policy, timeout=30, namespace=namespace), rows)
     except NoRedis as error:
         sys.exit(str(error))
 

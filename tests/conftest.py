@@ -59,7 +59,7 @@ def cluster(redis_url):
 
 @pytest.fixture(scope="session")
 def sentinel_url(redis_url):
-    with behind_sentinel() as (url, *_):
+    with behind_sentinel(down_after_seconds=3600) as (url, *_):
         yield url
 
 

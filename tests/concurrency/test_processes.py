@@ -64,6 +64,21 @@ for n in range(200):
     assert make(**on_file, clock=time.time).stats().entries == 200
 
 
+def test_a_daemon_thread_that_goes_on_writing_does_not_keep_the_process_alive():
+    script = """
+import itertools, threading, time
+from semcache_core import Policy, SemanticCache
+cache = SemanticCache(timeout=30, policy=Policy.exact())
+def ask():
+    for n in itertools.count():
+        cache.get_or_call(f"What is error {n}?", lambda: time.sleep(0.03) or "done")
+threading.Thread(target=ask, daemon=True).start()
+time.sleep(0.5)
+print("ended")
+"""
+    assert python("-c", script).strip() == "ended"
+
+
 @pytest.mark.parametrize("seconds", [0.3, 4], ids=["quick", "longer than a claim lasts"])
 def test_processes_share_one_model_call(cache, child, seconds):
     together, answers = forks.Barrier(4), forks.Queue()

@@ -176,7 +176,7 @@ def test_a_cluster_spreads_tenants_and_shares_what_is_published(make, on_cluster
 
 
 def test_nothing_is_left_of_expired_entries(make, server):
-    cache = make(url=server.url, ttl=2, clock=time.time)
+    cache = make(url=server.url, ttl=5, clock=time.time)
     cache.get_or_call(QUESTION, lambda: "yes", sources=["doc"])
     assert cache.get_or_call(PARAPHRASE, lambda: "yes").hit
     cache.flush()

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from semcache_core import Intent, Policy, Reply, Request, SetupError, depends_on, scope
-from tests.helpers import OTHER, PARAPHRASE, QUESTION, TRAP
+from tests.helpers import OTHER, PARAPHRASE, QUESTION, TRAP, eventually
 
 BILLING = Intent("billing", examples=["How do refunds work?"], ttl=10, topic="money")
 WITH_BILLING = Policy(intents=[BILLING, Intent("informational")])
@@ -125,7 +125,7 @@ def test_a_change_from_elsewhere_during_generation_wins(make, shared_store, do, 
     )
     theirs.enable()
     assert (result.answer, hits(ours), ours.stats().entries) == ("stale", False, 0)
-    assert "invalidated while the answer was made" in str(ours.stats().not_stored)
+    eventually(lambda: "invalidated while the answer was made" in str(ours.stats().not_stored))
 
 
 def test_an_invalidation_between_lookup_and_store_wins(cache):

@@ -9,6 +9,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from semcache_core import SemanticCache
 from tests.helpers import PARAPHRASE, QUESTION, ROOT, TRAP, python
 
 PAGES = {
@@ -25,6 +26,7 @@ def test_a_pages_code_runs(page, api, request, monkeypatch, tmp_path):
     monkeypatch.setenv("OPENAI_API_KEY", "none")
     for name in ("OPENAI_BASE_URL", "OPENAI_API_BASE"):
         monkeypatch.setenv(name, api.url)
+    monkeypatch.setitem(SemanticCache.__init__.__kwdefaults__, "timeout", 30)  # for a slow machine
     monkeypatch.setitem(sys.modules, "page", module := types.ModuleType("page"))
     code = "\n".join(PAGES[page])
     if "redis://" in code:

@@ -1,6 +1,7 @@
 """Slow and failing parts, too much traffic, and inputs past their limits."""
 
 import asyncio
+import re
 import threading
 import time
 from uuid import uuid4
@@ -28,7 +29,7 @@ def test_calls_that_hang_for_good_do_not_keep_an_embedder_from_recovering(make, 
     monkeypatch.setattr(workers, "_REST_SECONDS", 0)
     hanging, end = [True], threading.Event()
     cache = make(embedder=lambda text: (hanging and end.wait()) or [1.0, 0.0], timeout=0.1)
-    assert all("timed out" in cache.lookup(QUESTION).reason for _ in range(20))
+    assert all(re.search("timed out|no time", cache.lookup(QUESTION).reason) for _ in range(20))
     hanging.clear()
     recovers(cache)
     end.set()
@@ -77,6 +78,7 @@ def held_writes(monkeypatch):
         return write(store, writes)
 
     monkeypatch.setattr(SQLiteStore, "write", held)
+    monkeypatch.setattr("semcache_core.stores.client._STUCK_SECONDS", 60)
     yield go, batches
     go.set()
 

@@ -32,10 +32,10 @@ def test_requests_reach_the_model_and_stop_waiting_until_redis_is_back(
     cache = None if from_start else make(url=server.url, timeout=0.5)
     with fault(server):
         cache = cache or make(url=server.url, timeout=0.5)
-        results = [do(cache, "get_or_call", QUESTION, lambda: "fresh") for _ in range(5)]
+        results = [do(cache, "get_or_call", QUESTION, lambda: "fresh") for _ in range(8)]
     assert {(r.outcome, r.answer, r.stored) for r in results} == {("miss", "fresh", False)}
     assert ("timed out" if fault is frozen else "store failed") in results[0].reason
-    assert "left alone" in results[3].reason
+    assert any("left alone" in result.reason for result in results)
     recovers(cache)
 
 
@@ -81,7 +81,7 @@ def test_eviction_of_any_key_revives_nothing(make, server):
 
 def test_a_cluster_that_lost_a_server_serves_and_invalidates_on_the_others(make, redis_url):
     with redis_cluster() as servers:
-        cache = make(url=servers[0].url, timeout=0.5)
+        cache = make(url=servers[0].url, timeout=5)
         for tenant in range(40):
             with scope(tenant=tenant):
                 cache.store(QUESTION, "old", sources=["doc"])

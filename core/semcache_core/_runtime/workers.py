@@ -194,7 +194,7 @@ class Deadline:
         """End the time, and count a failure if the resource is to blame."""
         given, self._left = self._left, 0
         # A wait that overran shows that the process stalled, as in a burst on its event loop.
-        stalled = time.monotonic() - submitted > 2 * given
+        stalled = time.monotonic() - submitted > given + self.whole
         lateness = Busy if stalled else pool.lateness(submitted)
         if lateness is not Busy and given > self.whole / 3:
             pool.breaker.failed()

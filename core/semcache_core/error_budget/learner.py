@@ -72,7 +72,9 @@ class Learner(ForkSafe):
 
     def flush(self, patience: float = 60) -> None:
         wait(self._jobs.copy(), patience)
-        for learner in self._batches.copy():
+        with self._lock:  # which a refit that is under way holds
+            learners = list(self._batches)
+        for learner in learners:
             self._refit(learner)
 
     def _add(self, outcome: Outcome) -> None:

@@ -166,7 +166,8 @@ class WriteQueue(ForkSafe):
 
     def _take(self, count: int) -> list[tuple[Write, Future[bool]]]:
         with self._lock:
-            self._lock.wait_for(lambda: self._waiting, _LINGER_SECONDS)
+            if threading.main_thread().is_alive():  # else daemon threads could hold up the exit
+                self._lock.wait_for(lambda: self._waiting, _LINGER_SECONDS)
             batch = [self._waiting.popleft() for _ in range(min(count, len(self._waiting)))]
             self._bytes -= sum(len(write.record.body) for write, _ in batch)
             self._draining = bool(batch)
