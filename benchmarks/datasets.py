@@ -106,8 +106,8 @@ def ambigqa_traps(data: Path, *, fitted: bool) -> list[Pair]:
     return [pair for pair in pairs if in_fitted_part(pair.a, 40) == fitted]
 
 
-def written_pairs() -> list[Pair]:
-    return [Pair(a, b, label == "same") for label, a, b in tab_rows(HELD_OUT / "pairs.tsv")]
+def written_pairs(name: str = "pairs") -> list[Pair]:
+    return [Pair(a, b, label == "same") for label, a, b in tab_rows(HELD_OUT / f"{name}.tsv")]
 
 
 def banking77(data: Path, part: str) -> list[Labelled]:

@@ -205,6 +205,7 @@ def pair_sets(data: Path) -> dict[str, list[Pair]]:
         "COVID pairs": datasets.covid_pairs(data),
         "probe-pairs, unseen part": [p for p in probe if datasets.unseen(p.a, p.b)],
         "our harder pairs": [p for p in datasets.written_pairs() if datasets.unseen(p.a, p.b)],
+        "lead-ins that change the question": datasets.written_pairs("telling-lead-ins"),
     }
 
 
