@@ -61,3 +61,12 @@ def test_a_question_is_recognised_however_it_is_typed(served, stored, asked):
 )
 def test_nearly_the_same_words_may_ask_another_thing(served, stored, asked):
     assert not served(stored, asked)
+
+
+def test_small_talk_that_outweighs_a_short_question_is_set_aside(make):
+    cache = make(policy=Policy.unscreened())
+    cache.store("how to mute notifications", "See the manual.")
+    bare = cache.explain("silence notifications")
+    asked = "My colleague and I were chatting about this over coffee. silence notifications"
+    assert bare.hit and cache.lookup(asked).candidates == bare.candidates
+    assert cache.lookup(asked).reason == "a wording verified before"
