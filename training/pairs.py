@@ -75,6 +75,8 @@ def written_pairs(rng: random.Random) -> list[Pair]:
     names = sorted({name for pair in named for name in variants.names_in(pair.b)})
     pairs += [variants.with_another_name(pair, names, rng) for pair in _some(named, 2000, rng)]
     pairs += [variants.with_an_occasion(pair, rng) for pair in _some(bases, 4000, rng)]
+    same = [pair for pair in bases if pair.same]
+    pairs += [variants.with_a_telling_remark(pair, rng) for pair in _some(same, 1500, rng)]
     return _as_read(pairs)
 
 

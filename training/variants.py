@@ -107,6 +107,14 @@ def with_an_occasion(pair: Pair, rng: random.Random) -> Pair:
     return rng.choices(list(choices), list(choices.values()))[0]
 
 
+def with_a_telling_remark(pair: Pair, rng: random.Random) -> Pair:
+    """It sounds like small talk, but names a product or takes the question back."""
+    if rng.random() < 0.25:
+        return Pair(pair.a, f"{pair.b.rstrip('?.')}? {rng.choice(_lines('corrections'))}", False)
+    remark = rng.choice(_lines("mentions")).format(name=rng.choice(_lines("products")))
+    return Pair(pair.a, _with_remark(remark, pair.b, rng), False)
+
+
 def _with_remark(remark: str, question: str, rng: random.Random) -> str:
     if remark.endswith(".") and rng.random() < 0.2:
         return f"{question.rstrip('?.')}? {remark}"

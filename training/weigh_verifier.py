@@ -21,7 +21,7 @@ from semcache_core.matching.models.files import DEBERTA, MINILM
 from semcache_core.matching.models.sameness import WEIGHTS, Sameness, Signals
 from training.pairs import families, family_pairs
 
-CAUTION = 0.8  # log odds: other fields have harder traps than these pairs
+CAUTION = 0.75  # log odds: other fields have harder traps than these pairs
 
 
 def weighing_pairs(data: Path) -> list[Pair]:

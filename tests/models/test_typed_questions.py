@@ -52,6 +52,8 @@ def test_a_question_is_recognised_however_it_is_typed(served, stored, asked):
         ("My name is Ida Berg. What are my initials?", "My name is Tom Fry. What are my initials?"),
         ("Is the museum open?", "I was thinking of Sunday. Is the museum open?"),
         ("What goes on the agenda?", "We're planning a board meeting. What goes on the agenda?"),
+        ("How do I export contacts?", "Outlook is annoying. How do I export contacts?"),
+        ("How do I hide the sidebar?", "How do I hide the sidebar? Or rather the opposite."),
         ("how do i deploy a next app", "how do i deploy a nuxt app"),
         ("What is an alkane?", "What is an alkyne?"),
         ("uses of cefotaxime", "uses of cefotetan"),
@@ -61,12 +63,3 @@ def test_a_question_is_recognised_however_it_is_typed(served, stored, asked):
 )
 def test_nearly_the_same_words_may_ask_another_thing(served, stored, asked):
     assert not served(stored, asked)
-
-
-def test_small_talk_that_outweighs_a_short_question_is_set_aside(make):
-    cache = make(policy=Policy.unscreened())
-    cache.store("how to mute notifications", "See the manual.")
-    bare = cache.explain("silence notifications")
-    asked = "My colleague and I were chatting about this over coffee. silence notifications"
-    assert bare.hit and cache.lookup(asked).candidates == bare.candidates
-    assert cache.lookup(asked).reason == "a wording verified before"

@@ -10,7 +10,7 @@ from itertools import pairwise, takewhile
 from typing import TypeVar
 
 from semcache_core.matching import vocabulary as known
-from semcache_core.matching.wording import SENTENCE_END, canonical, standardised
+from semcache_core.matching.wording import canonical, standardised
 
 T = TypeVar("T")
 _NUMBER = r"(?:(?<![\w)])-)?(?:\d+(?:[.,:/]\d+)*|(?<!\w)\.\d+)"
@@ -29,6 +29,7 @@ _SYMBOL = re.compile(
 _QUOTED = re.compile(r"`([^`]+)`|\"([^\"]+)\"|(?<!\w)'([^']+)'(?!\w)")
 _NAME = re.compile(r"(?<![.?!:] )(?<!^)\b[A-Z][A-Za-z]*\b")
 _SEARCH_FILTER = re.compile(r"\b[a-z]+:\S+")  # may stand anywhere in a query
+_SENTENCE_END = re.compile(r"(?<=[.?!]) ")
 _NO_SUPERLATIVE = "(?:re)?quest|interest|forest|guest|manifest|harvest|contest|protest|digest"
 _SUPERLATIVE = rf"(?!{_NO_SUPERLATIVE})\w{{2,}}est|best|worst|(?:most|least) \w+"
 _OF_THE_MOST = re.compile(rf"\b(\w+) of (?=((?:{_SUPERLATIVE}) \w+))")
@@ -154,7 +155,7 @@ def _negation(a: _Question, b: _Question) -> bool:
     if not negations(a.words):
         return False
     # A sentence of background that b lacks is for the verifier to weigh.
-    ours, theirs = (SENTENCE_END.split(q.form) for q in (a, b))
+    ours, theirs = (_SENTENCE_END.split(q.form) for q in (a, b))
     sentences = map(_words, ours) if len(ours) > len(theirs) else [a.words]
     return any(
         negations(words) > negations(b.words) and {*stems(b.words)} <= {*stems(words)}

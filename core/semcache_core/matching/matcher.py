@@ -12,7 +12,7 @@ from semcache_core._runtime.workers import Deadline
 from semcache_core.matching.embedders import Embedder
 from semcache_core.matching.guards import veto
 from semcache_core.matching.verifiers import Verifier
-from semcache_core.matching.wording import standardised, trim, without_aside, without_introduction
+from semcache_core.matching.wording import standardised, without_introduction
 from semcache_core.types import Candidate
 
 CANDIDATES = 5
@@ -79,14 +79,6 @@ class Matcher:
             candidates.pop()
         return candidates
 
-    def without_small_talk(self, question: str, deadline: Deadline) -> Steps[str | None]:
-        """The bare question, if it comes with a remark that guards and verifier find idle."""
-        bare = without_aside(question)
-        if not (self.verifier.adds_nothing and bare) or veto(bare, question):
-            return None
-        check = partial(self.verifier.adds_nothing, bare, trim(question))
-        return bare if (yield from deadline.spend(self.verifier.pool, check)) else None
-
     def _respelled(self, stored: str, question: str, deadline: Deadline) -> Steps[float]:
         """The distance without typing errors, one of which can carry a question far away."""
         written = standardised(stored), standardised(question)
@@ -98,7 +90,7 @@ class Matcher:
 
     def unsure_of(self, candidates: Sequence[Candidate]) -> Candidate | None:
         """The one candidate that is worth escalating, where nothing has matched."""
-        if not (self.escalation and candidates) or has_match(candidates):
+        if not (self.escalation and candidates) or candidates[-1].verdict in MATCHES:
             return None
         best = max(candidates, key=lambda candidate: candidate.confidence or 0)
         return best if (best.confidence or 0) >= _UNSURE else None
@@ -109,10 +101,6 @@ class Matcher:
         deadline = Deadline(self.escalation.timeout or _ESCALATION_SECONDS)
         ask = partial(self.escalation.confidence, stored, question)
         return (yield from deadline.spend(self.escalation.pool, ask)) >= self.confidence
-
-
-def has_match(candidates: Sequence[Candidate]) -> bool:
-    return bool(candidates) and candidates[-1].verdict in MATCHES
 
 
 def settled(candidates: list[Candidate], unsure: Candidate, *, same: bool) -> list[Candidate]:

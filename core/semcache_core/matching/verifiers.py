@@ -68,7 +68,6 @@ class Verifier:
     pool: WorkerPool
     timeout: float | None = None
     as_meant: Callable[[str, str], tuple[str, str]] | None = None  # a pair without typing errors
-    adds_nothing: Callable[[str, str], bool] | None = None  # whether a remark is small talk
     embedder: Embedder | None = None  # `same` takes a distance by this one, and need not measure it
 
     @classmethod

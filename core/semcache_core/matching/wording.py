@@ -47,7 +47,6 @@ _TWO_MEANINGS = frozenset(
 _CASELESS = FUNCTION_WORDS - {"a", "m", "s", "d"}
 _COUNT = rf"(?:\d+|{'|'.join(NUMBERS)})"
 _CLOCK = rf"\b({_COUNT})(?::00| o'?clock)? ?"
-SENTENCE_END = re.compile(r"(?<=[.?!]) ")
 _INTRODUCTION = re.compile(
     r"(?:^|(?<=[.!?]) |,? and |, )[Mm]y (?:full )?name is(?: [A-Z][a-z-]+){1,3}(?:[,.]| and\b|$)"
 )
@@ -108,13 +107,6 @@ def without_introduction(question: str, stored: str) -> str:
     rest, found = _INTRODUCTION.subn(" ", trim(question))
     idle = found and not (_ABOUT_THE_NAME.search(rest) or _INTRODUCTION.search(trim(stored)))
     return (rest.strip() if idle else "") or question
-
-
-def without_aside(question: str) -> str | None:
-    """Without the remark that it opens with, or else ends with."""
-    sentences = SENTENCE_END.split(trim(question))
-    aside = sentences.pop(-1 if sentences[0].endswith("?") else 0)
-    return " ".join(sentences) if sentences and not aside.endswith("?") else None
 
 
 def _case_matters(word: str, first: bool) -> bool:

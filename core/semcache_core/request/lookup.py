@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 from semcache_core._runtime.digests import colocated
 from semcache_core._runtime.memo import Memo
 from semcache_core._runtime.steps import Steps
 from semcache_core.error_budget import NEIGHBOURS, Decision, ErrorBudget
 from semcache_core.freshness import outdated, tags
-from semcache_core.matching.matcher import CANDIDATES, Matcher, has_match, settled
+from semcache_core.matching.matcher import CANDIDATES, MATCHES, Matcher, settled
 from semcache_core.matching.wording import canonical, trim
 from semcache_core.policy import (
     MAX_QUESTION_CHARACTERS,
@@ -52,12 +51,6 @@ _STALE = "a source has another version"
 _WITHHELD = "a published answer fits, but the call is not marked with control(published=True)"
 _VERDICT_SECONDS = 30 * 86_400
 _ALERTS: dict[str, AlertKind] = {_FOREIGN: "wrong_scope", _STALE: "stale_source"}
-
-
-class _Compared(NamedTuple):
-    near: list[tuple[Entry, float]]  # with their distances, nearest first
-    candidates: list[Candidate]  # the verdicts on them
-    unfit: str | None  # why a neighbour was passed over
 
 
 class Reader:
@@ -155,13 +148,30 @@ class Reader:
             why = "the models are not loaded" if query.intent else query.ruling.reason
             why = "the caller asked for exact matches" if matcher else why
             return passed_over or _miss(query, f"no exact match, and no other is tried: {why}")
-        near, candidates, unfit = yield from self._search(query, matcher, question)
-        if candidates and not has_match(candidates):
-            bare = yield from matcher.without_small_talk(question, query.deadline)
-            again = (yield from self._search(query, matcher, bare)) if bare else None
-            if again and has_match(again.candidates):
-                near, candidates, unfit = again
-        passed_over = _miss(query, unfit) if unfit else passed_over
+        vector = yield from matcher.embedder.embed(trim(question), query.deadline)
+        general = not (query.ruling.intent and query.ruling.intent.requires_user)
+        spaces = {
+            space.id: space
+            for space in query.spaces
+            if (general if space.published else space.intent == query.intent)
+        }
+        partitions = [partition(space, matcher.embedder.name, len(vector)) for space in spaces]
+        count = NEIGHBOURS if query.case else CANDIDATES
+        neighbours = yield from self._client.nearest(partitions, vector, count, query.deadline)
+        near: list[tuple[Entry, float]] = []
+        for neighbour in neighbours:
+            entry = parsed(Entry, neighbour.body)
+            space = spaces.get(entry.space) if entry else None
+            if reason := self._unfit(query, space, entry):
+                passed_over = _miss(query, reason)
+            elif entry:
+                near.append((entry, neighbour.distance))
+
+        near.sort(key=lambda found: (found[1], list(spaces).index(found[0].space)))
+        questions = [(entry.question, distance) for entry, distance in near]
+        candidates = yield from matcher.compare(
+            question, questions, query.deadline, first_only=query.case is not None
+        )
         if unsure := matcher.unsure_of(candidates):
             same = yield from self._escalate(query, matcher, unsure.question)
             candidates = settled(candidates, unsure, same=same)
@@ -174,7 +184,7 @@ class Reader:
         if not candidates:
             return _decided(passed_over or _nothing(query), decision)
 
-        matched = has_match(candidates)
+        matched = candidates[-1].verdict in MATCHES
         place = len(candidates) - 1 if matched or candidates[-1].risk is not None else 0
         best, entry = candidates[place], near[place][0]
         found = passed_over or _miss(query, best.verdict)
@@ -186,34 +196,6 @@ class Reader:
         result = replace(found.result, distance=best.distance, candidates=tuple(candidates))
         alerts = found.alerts | (passed_over.alerts if passed_over else frozenset())
         return _decided(Found(result, found.entry, alerts), decision)
-
-    def _search(self, query: Query, matcher: Matcher, question: str) -> Steps[_Compared]:
-        vector = yield from matcher.embedder.embed(trim(question), query.deadline)
-        general = not (query.ruling.intent and query.ruling.intent.requires_user)
-        spaces = {
-            space.id: space
-            for space in query.spaces
-            if (general if space.published else space.intent == query.intent)
-        }
-        partitions = [partition(space, matcher.embedder.name, len(vector)) for space in spaces]
-        count = NEIGHBOURS if query.case else CANDIDATES
-        neighbours = yield from self._client.nearest(partitions, vector, count, query.deadline)
-        near: list[tuple[Entry, float]] = []
-        unfit = None
-        for neighbour in neighbours:
-            entry = parsed(Entry, neighbour.body)
-            space = spaces.get(entry.space) if entry else None
-            if reason := self._unfit(query, space, entry):
-                unfit = reason
-            elif entry:
-                near.append((entry, neighbour.distance))
-
-        near.sort(key=lambda found: (found[1], list(spaces).index(found[0].space)))
-        questions = [(entry.question, distance) for entry, distance in near]
-        candidates = yield from matcher.compare(
-            question, questions, query.deadline, first_only=query.case is not None
-        )
-        return _Compared(near, candidates, unfit)
 
     def _escalate(self, query: Query, matcher: Matcher, stored: str) -> Steps[bool]:
         """A verdict is about two questions and holds no text, so it outlives their entries."""

@@ -67,7 +67,7 @@ def _verifier(folder: Path | None) -> Verifier:
     model = Sameness(DEBERTA.locate(folder), embedder)
     # A retriever and then its model call ask about the same pair.
     same, pool = lru_cache(4096)(model), model_pool("verifier")
-    return Verifier(model.name, same, pool, None, model.as_meant, model.adds_nothing, embedder)
+    return Verifier(model.name, same, pool, as_meant=model.as_meant, embedder=embedder)
 
 
 def _judge(folder: Path | None) -> Agreement:

@@ -20,7 +20,6 @@ _MOST_TOKENS = 125
 _EARLY_NO, _EARLY_YES = -0.6, 3.3  # log odds, past which the upper layers are not run
 _CLEARLY_NOT, _CLEARLY_SO = 2.1, 2.8  # and past which the other order is not read
 _HIDDEN_VETO, _ONE_WORD_REPLACED = -1.7, -0.6  # log odds: traps that the model takes too lightly
-_IDLE = 2.8  # log odds that a sentence adds nothing to its question
 
 Signals = dict[str, float]
 
@@ -35,7 +34,7 @@ class Sameness:
         self._embed = embed
         self._weights: Signals = json.loads(WEIGHTS.read_bytes())
         files = VERIFIER_TUNING, WEIGHTS, *Deberta.GRAPHS, EarlyExit.GRAPH
-        bounds = _EARLY_NO, _EARLY_YES, _CLEARLY_NOT, _CLEARLY_SO, _IDLE
+        bounds = _EARLY_NO, _EARLY_YES, _CLEARLY_NOT, _CLEARLY_SO
         self.name = digest(*map(fingerprint, files), bounds, _HIDDEN_VETO, _ONE_WORD_REPLACED)
 
     def __call__(self, stored: str, asked: str, apart: float | None = None) -> float:
@@ -56,13 +55,6 @@ class Sameness:
             odds = next(estimates)
             odds = next(estimates) if _CLEARLY_NOT < odds < _CLEARLY_SO else odds
         return 1 / (1 + math.exp(-odds))
-
-    def adds_nothing(self, bare: str, whole: str) -> bool:
-        """Whether what `whole` says beside the bare question is small talk, and no condition."""
-        if len(self._tokens(bare) + self._tokens(whole)) > _MOST_TOKENS:
-            return False
-        estimates = self.estimates(bare, whole)
-        return next(estimates) > 0 and next(estimates) > _IDLE
 
     def as_meant(self, a: str, b: str) -> tuple[str, str]:
         a, b = standardised(a), standardised(b)
