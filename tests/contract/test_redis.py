@@ -168,7 +168,7 @@ def test_a_cluster_spreads_tenants_and_shares_what_is_published(make, on_cluster
             cache.get_or_call(QUESTION, lambda tenant=tenant: f"For {tenant}.")
             assert cache.lookup(PARAPHRASE).answer == f"For {tenant}."
             assert cache.lookup(PARAPHRASE).reason == "a wording verified before"
-            assert cache.lookup("Which city is the capital of Peru?").answer == "Lima"
+            assert cache.lookup("What is Peru's capital?").answer == "Lima"
     cache.flush()
     records = f"{on_cluster['namespace']}:records:*"
     assert all(server.run("KEYS", records) for server in cluster)

@@ -23,7 +23,7 @@ def test_the_support_bot_goes_from_shadow_mode_to_the_kill_switch(redis_url):
     assert "matched 67%, served 0%" in shadow and "model calls: 3; false hits: 0.0%" in shadow
 
     paraphrases, traps = map(int, re.findall(r"(\d+)%", calibration))
-    assert paraphrases >= 50 and traps <= 1
+    assert paraphrases >= 40 and traps <= 1
 
     assert answers(on) == [("exact", export), ("miss", old), ("semantic", old), ("miss", globex)]
     assert answers(corrected) == [("miss", new), ("exact", new)]

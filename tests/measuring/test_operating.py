@@ -245,7 +245,7 @@ def test_an_export_brings_everything_to_another_store(
     assert new.invalidate(source="doc", tenant="globex") == 1
     clock.now += 101
     assert answer("acme", QUESTION) is None
-    assert answer("hooli", "Which city is the capital of Peru?") == "Lima."
+    assert answer("hooli", "What is Peru's capital?") == "Lima."
 
 
 def test_an_import_keeps_newer_answers_and_a_bad_file_changes_nothing(make, clock, tmp_path):
