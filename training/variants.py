@@ -129,7 +129,7 @@ def with_a_slip(text: str, rng: random.Random) -> str:
         return " ".join(word for word in words if word not in ("a", "an", "the"))
     word = words[place := rng.choice(places)]
     cut = rng.randrange(1, len(word) - 1)
-    this, following = word[cut : cut + 2]
+    this, following = word[cut], word[cut + 1]
     other = rng.choice(string.ascii_lowercase)
     slip = rng.choice([following, this * 2 + following, following + this, other + following])
     words[place] = word[:cut] + slip + word[cut + 2 :]
